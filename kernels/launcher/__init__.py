@@ -4,6 +4,7 @@ from ._cache import cache_folder
 from ._compiler import Compiled, compile_kernel, why_no_compiler
 from ._gpu import gpu, why_no_gpu
 from ._kernel import Array, Grid, Kernel, Machine, Strided, TensorMap, storage_dtype
+from ._prepared import prepare
 
 __all__ = [
     "Array",
@@ -16,6 +17,7 @@ __all__ = [
     "cache_folder",
     "compile_kernel",
     "gpu",
+    "prepare",
     "storage_dtype",
     "why_no_compiler",
     "why_no_gpu",

@@ -6,17 +6,21 @@ import itertools
 import math
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from ._cache import compiled
 from ._compiler import parameter_codes, why_no_compiler
 from ._kernel import Grid, Kernel, TensorMap, three_axes
 
 _NUMBERS = frozenset((int, float, NoneType))
+_ADDRESS = 32  # where it is among an array's parameters, in bytes
+_write_address = struct.Struct("q").pack_into
+_T = TypeVar("_T")
 
 
 @functools.cache
@@ -48,16 +52,41 @@ class Gpu:
 
     def launch(self, kernel: Kernel, grid: Grid, *args: Any) -> None:
         """Queue the kernel, compiling it first if need be."""
-        current = int(_driver("cuCtxGetCurrent"))
-        if current != self._context:  # another device is current, or none, as in autograd's thread at first
-            _driver("cuCtxSetCurrent", self._context)
+        self._in_context(self._launch, kernel, three_axes(grid), args)
+
+    def prepare(self, kernel: Kernel, grid: Grid, args: Sequence[Any]) -> Callable[..., None]:
+        """See `launcher.prepare`. The parameters are packed once, and each launch fills in the addresses."""
+        (loaded, parameters), axes = self._in_context(self._load, kernel, args), three_axes(grid)
+        template, starts = b"".join(parameters), itertools.accumulate(map(len, parameters), initial=0)
+        places = [start + _ADDRESS for start, arg in zip(starts, args, strict=False) if isinstance(arg, Tensor)]
+
+        def launch(*tensors: Tensor) -> None:
+            filled = bytearray(template)
+            for place, x in zip(places, tensors, strict=True):
+                _write_address(filled, place, x.data_ptr())
+            self._in_context(loaded.launch, axes, self.index, filled)
+
+        return launch
+
+    def _launch(self, kernel: Kernel, grid: tuple[int, int, int], args: Sequence[Any]) -> None:
+        loaded, parameters = self._load(kernel, args)
+        loaded.launch(grid, self.index, b"".join(parameters))
+
+    def _load(self, kernel: Kernel, args: Sequence[Any]) -> tuple["_Loaded", Sequence[bytes]]:
+        kinds, parameters = zip(*map(_packed, args, kernel.layouts), strict=True)
+        if (loaded := self._loaded.get((kernel, kinds))) is None or len(args) != len(kinds):
+            loaded = self._loaded[kernel, kinds] = _Loaded(kernel, kernel.signature(args), self.capability)
+        return loaded, parameters
+
+    def _in_context(self, function: Callable[..., _T], *args: Any) -> _T:
+        """Another device may be current, or none, as in autograd's thread at first."""
+        if (current := int(_driver("cuCtxGetCurrent"))) == self._context:
+            return function(*args)
+        _driver("cuCtxSetCurrent", self._context)
         try:
-            kinds, parameters = zip(*map(_packed, args, kernel.layouts), strict=True)
-            if (loaded := self._loaded.get((kernel, kinds))) is None or len(args) != len(kinds):
-                loaded = self._loaded[kernel, kinds] = _Loaded(kernel, kernel.signature(args), self.capability)
-            loaded.launch(three_axes(grid), torch._C._cuda_getCurrentRawStream(self.index), b"".join(parameters))
+            return function(*args)
         finally:
-            if current and current != self._context:
+            if current:
                 _driver("cuCtxSetCurrent", current)
 
 
@@ -78,10 +107,10 @@ class _Loaded:
         self._pointers = (ctypes.c_void_p * len(codes))(*starts)
         self._buffer_lock = threading.Lock()
 
-    def launch(self, grid: tuple[int, int, int], stream: int, parameters: bytes) -> None:
+    def launch(self, grid: tuple[int, int, int], device: int, parameters: Any) -> None:
+        stream, pointers = torch._C._cuda_getCurrentRawStream(device), ctypes.addressof(self._pointers)
         with self._buffer_lock:
             self._buffer.raw = parameters
-            pointers = ctypes.addressof(self._pointers)
             _driver("cuLaunchKernel", self._function, *grid, *self._block_and_shared, stream, pointers, 0)
 
 
