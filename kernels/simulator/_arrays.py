@@ -1,13 +1,17 @@
 """Memory, and a kernel's view of it. An offset, a shape or a stride is an int, or an array of one for each lane."""
 
+import functools
 import math
 from dataclasses import dataclass, field
+from types import EllipsisType, NoneType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ._faults import Misstep
-from ._numbers import INT64, NUMBERS, convert, dtype_of
+from ._numbers import INT64, NUMBERS, UINT64, convert, dtype_of
+
+_WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}
 
 
 @dataclass(eq=False)
@@ -28,14 +32,15 @@ class Buffer:
 
     def words(self, size: int) -> np.ndarray:
         """The bytes as unsigned integers of `size` bytes."""
-        return self.typed(np.dtype(f"u{size}"))
+        return self.typed(_WORDS[size])
 
     def typed(self, dtype: np.dtype[Any]) -> np.ndarray:
         """The bytes as numbers."""
         return self.data[: len(self.data) - len(self.data) % dtype.itemsize].view(dtype)
 
 
-class Origin(NamedTuple):
+@dataclass(frozen=True)
+class Origin:
     """An array as it was passed in or declared. Messages give indices into this."""
 
     name: str
@@ -44,7 +49,7 @@ class Origin(NamedTuple):
     strides: tuple[int, ...]
     itemsize: int
 
-    @property
+    @functools.cached_property
     def end(self) -> int:
         """The byte after its last."""
         return (
@@ -91,11 +96,14 @@ class View:
 
     def index(self, key: Any, mask: np.ndarray, wrap: bool = True) -> "View":
         """self[key], checked in the lanes of `mask`. A negative index counts from the end, as it does in Numba."""
+        if type(key) is int and self.shape and type(self.shape[0]) is int and 0 <= key < self.shape[0]:
+            offset = self.offset + key * self.strides[0]  # the commonest case by far: a register, in an unrolled loop
+            return View(self.buffer, self.origin, self.dtype, offset, self.shape[1:], self.strides[1:])
         if type(key) is str:
             return self._field(key)
         key = key if isinstance(key, tuple) else (key,)
-        if Ellipsis in (kinds := [i if i is Ellipsis else None for i in key]):
-            at = kinds.index(Ellipsis)
+        if EllipsisType in map(type, key):
+            at = list(map(type, key)).index(EllipsisType)
             key = (*key[:at], *[slice(None)] * (self.ndim + 1 - len(key)), *key[at + 1 :])
         if len(key) > len(self.shape):
             raise Misstep(
@@ -125,7 +133,10 @@ class View:
             kind = dtype_of(i) if isinstance(i, NUMBERS) else type(i).__name__
             raise Misstep("error", f"an index of {self.origin.name} is {kind}, not an integer")
         i = convert(i, INT64)
-        if not (((i < 0) | (i >= size)) & mask).any():
+        if type(i) is np.ndarray and type(size) is int:
+            if not np.count_nonzero((i.view(UINT64) >= size) & mask):  # as unsigned, a negative index is huge
+                return i
+        elif not np.count_nonzero(((i < 0) | (i >= size)) & mask):
             return i
         i = i + size * (i < 0) if wrap else i
         if (outside := ((i < 0) | (i >= size)) & mask).any():
@@ -198,6 +209,9 @@ def whole(buffer: Buffer, name: str, dtype: np.dtype[Any], shape: tuple[int, ...
 
 def _slice(part: slice, size: Any) -> tuple[Any, Any, Any]:
     """The first index, the length and the step, clamped as Python does."""
+    if type(size) is int and part.step is None and {type(part.start), type(part.stop)} <= {int, NoneType}:
+        first, last, _ = part.indices(size)
+        return first, max(0, last - first), 1
     step = 1 if part.step is None else convert(part.step, INT64)
     backwards = step < 0
     low, high = 0 - backwards, size - backwards

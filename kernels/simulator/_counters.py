@@ -116,5 +116,7 @@ def _wavefronts(warps: np.ndarray, width: int, kind: str) -> tuple[np.ndarray, n
     for distance in (1, 2):
         partner = warps[:, np.arange(WARP) ^ distance]
         paired |= ((warps == partner) | (warps == _IDLE) | (partner == _IDLE)).all(axis=1)
+    if not paired.any():
+        return in_groups_of(lanes)
     wavefronts, fewest = np.where(paired, in_groups_of(2 * lanes), in_groups_of(lanes))
     return wavefronts, fewest

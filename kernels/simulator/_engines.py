@@ -15,6 +15,8 @@ from ._hazards import ATOMIC, READ, WRITE, Access
 from ._memory import Memory
 from ._ordering import Ordering
 
+_CHUNK = 16  # bytes
+
 
 class _Hold(NamedTuple):
     """Registers that a running product uses."""
@@ -54,6 +56,8 @@ class Engine:
 
     def read_shared(self, addresses: np.ndarray, dtype: Any) -> np.ndarray:
         """The numbers at these addresses of the block's shared memory."""
+        if addresses.ndim == 2 and abs(addresses[1, 0] - addresses[0, 0]) < abs(addresses[0, 1] - addresses[0, 0]):
+            return self.read_shared(addresses.T, dtype).T  # in the order of memory, which makes whole chunks
         array = self._shared_array(addresses)
         return self.read_global(array, addresses.ravel() - array.buffer.base, dtype).reshape(addresses.shape)
 
@@ -64,9 +68,10 @@ class Engine:
 
     def hold(self, place: View, count: int, written: bool) -> np.ndarray:
         """(threads, count) registers, which the threads may not use until they have waited."""
-        rows, mask = self._memory.register_rows(place, count, writing=None), np.zeros(self._memory.wave.size, bool)
-        mask[self.lanes] = True
+        rows = self._memory.register_rows(place, count, writing=None)
         if not any(h.buffer is place.buffer and h.rows == rows for h in self._holds):
+            mask = np.zeros(self._memory.wave.size, bool)
+            mask[self.lanes] = True
             self._holds.append(_Hold(place.buffer, rows, mask, written, self._memory.gang.site()))
             place.buffer.held.append(self._holds[-1])
         return np.asarray(place.buffer.data[rows, self.lanes[0] : self.lanes[-1] + 1].T)
@@ -95,8 +100,18 @@ class Engine:
         buffer, size, lanes = array.buffer, np.dtype(dtype).itemsize, np.full(len(offsets), self.lanes[0])
         self._memory.check_range(array.origin, buffer, offsets, size, lanes, alignment=size)
         addresses = offsets + self._block * buffer.size if buffer.space == "shared" else offsets
-        self._memory.observe(Access(verb, buffer, array.origin, addresses, size, lanes, self._actor, ()))
+        step = _CHUNK // size if verb != ATOMIC and _are_whole_chunks(addresses, size) else 1
+        access = Access(verb, buffer, array.origin, addresses[::step], size * step, lanes[::step], self._actor, ())
+        self._memory.observe(access)
         return buffer.typed(np.dtype(dtype)), addresses // size
+
+
+def _are_whole_chunks(addresses: np.ndarray, size: int) -> bool:
+    """Whether the numbers fill aligned chunks, in order. The checks then need one record a chunk, not one a number."""
+    if len(addresses) * size % _CHUNK:
+        return False
+    chunks = addresses.reshape(-1, _CHUNK // size)
+    return not np.count_nonzero(chunks != (chunks[:, :1] & -_CHUNK) + np.arange(0, _CHUNK, size))
 
 
 class Phases:

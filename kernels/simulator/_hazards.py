@@ -16,6 +16,7 @@ from ._pages import Pages
 READ, WRITE, ATOMIC = "reads", "writes", "atomically updates"
 _WRITER, _READERS, _UPDATERS = 0, (1, 2), (3, 4)
 _CONFLICTS = {READ: (_WRITER, *_UPDATERS), ATOMIC: (_WRITER, *_READERS), WRITE: (_WRITER, *_READERS, *_UPDATERS)}
+_PEERS: dict[str, tuple[int, ...]] = {READ: _READERS, ATOMIC: _UPDATERS, WRITE: ()}  # no conflict, but they compete
 _DID = ("wrote", "read", "read", "atomically updated", "atomically updated")
 
 # An access is remembered as one integer: actor + 1, then time, then site. 0 is no access.
@@ -56,57 +57,64 @@ class Hazards:
         if buffer.space == "global":
             self._lasting.add(buffer.history)
         slots = buffer.history.slots(access.addresses // buffer.cell)
-        table = buffer.history.table
+        table, in_use = buffer.history.table, buffer.history.rows
         actors = ordering.wave.actor[access.lanes] if access.engine is None else np.full(len(slots), access.engine)
         site = self._sites.setdefault(access.site, len(self._sites))
         if site >> _SITE_BITS or ordering.now >> _TIME_BITS:
             raise Misstep("limit", "has more accesses or barriers than the checks can number: use checks=False")
         records = (actors + 1) << _SITE_BITS + _TIME_BITS | (ordering.now << _SITE_BITS | site)
 
-        for row in _CONFLICTS[access.verb]:
-            if row in buffer.history.rows and (unordered := ~self._ordered(table, row, slots, access)).any():
-                raise self._race(access, unordered, table[row, slots], _DID[row])
+        conflicts = [row for row in _CONFLICTS[access.verb] if row in in_use]
+        rows = [*conflicts, *_PEERS[access.verb]]
+        earlier = np.array([table[row][slots] for row in rows], np.int64).reshape(len(rows), len(slots))
+        ordered = self._ordered(earlier, rows, access)
+        for i, row in enumerate(conflicts):
+            if np.count_nonzero(ordered[i]) < len(slots):
+                raise self._race(access, ~ordered[i], earlier[i], _DID[row])
         if buffer.space == "shared" and access.verb != WRITE:
-            self._check_written(access, table[_WRITER, slots])
+            self._check_written(access, table[_WRITER][slots])
 
         if access.verb == WRITE:
-            for row in buffer.history.rows - {_WRITER}:
-                table[row, slots] = 0
-            table[_WRITER, slots] = records
-            buffer.history.rows.add(_WRITER)
-            if (lost := table[_WRITER, slots] != records).any():
-                raise self._race(access, lost, table[_WRITER, slots], "wrote")
+            for row in in_use - {_WRITER}:
+                table[row][slots] = 0
+            table[_WRITER][slots] = records
+            in_use.add(_WRITER)
+            if np.count_nonzero(lost := table[_WRITER][slots] != records):
+                raise self._race(access, lost, table[_WRITER][slots], "wrote")
         else:
-            rows = _READERS if access.verb == READ else _UPDATERS
-            for row, extreme in zip(rows, (np.minimum, np.maximum), strict=True):
-                superseded = self._ordered(table, row, slots, access)
-                table[row, slots[superseded]] = records[superseded]
+            for row, superseded, extreme in zip(rows[-2:], ordered[-2:], (np.minimum, np.maximum), strict=True):
+                table[row][slots[superseded]] = records[superseded]
                 extreme.at(table[row], slots, records)
-            buffer.history.rows.update(rows)
+            in_use.update(_PEERS[access.verb])
 
     def reassign(self, access: Access, actors: np.ndarray) -> None:
         """Remember a store that has been checked as made now, by the actor that `actors` gives for its lane."""
         access, history = _by_cell(access), access.buffer.history
         slots = history.slots(access.addresses // access.buffer.cell)
         stamp = self._ordering.now << _SITE_BITS | self._sites[access.site]
-        history.table[_WRITER, slots] = (actors[access.lanes] + 1) << _SITE_BITS + _TIME_BITS | stamp
+        history.table[_WRITER][slots] = (actors[access.lanes] + 1) << _SITE_BITS + _TIME_BITS | stamp
 
-    def _ordered(self, table: np.ndarray, row: int, slots: np.ndarray, access: Access) -> np.ndarray:
-        if not (records := table[row, slots]).any():
-            return np.ones(len(records), bool)
-        actor, time = _actor(records), _time(records)
-        ordered = (records == 0) | self._ordering.precedes(actor, time, access.lanes, atomics=row in _UPDATERS)
-        return ordered | (actor == access.engine) if access.engine is not None else ordered
+    def _ordered(self, records: np.ndarray, rows: list[int], access: Access) -> np.ndarray:
+        """For each of these rows' records, whether it comes before the access."""
+        ordered: np.ndarray = records == 0
+        if np.count_nonzero(ordered) < ordered.size:
+            actor, atomics = _actor(records), [[row in _UPDATERS] for row in rows]
+            ordered |= self._ordering.precedes(actor, _time(records), access.lanes, atomics)
+            if access.engine is not None:
+                ordered |= actor == access.engine
+        return ordered
 
     def _check_written(self, access: Access, writers: np.ndarray) -> None:
         ordering = self._ordering
         wave = ordering.wave
-        if not writers.all():
+        if np.count_nonzero(writers) < len(writers):
             at = int(writers.argmin())
             problem = f"{access.verb} {_element(access, at)}, which nothing has written"
             raise Misstep("uninitialised", problem, access.lanes[at])
         if access.engine is not None:
             thread = _actor(writers) % wave.geometry.actors
+            if thread.min() >= wave.width:  # engines wrote it all
+                return
             writer = access.lanes - wave.thread[access.lanes] + np.minimum(thread, wave.width - 1)
             fenced = np.maximum(ordering.async_fence[writer], ordering.async_fence[access.lanes])
             if (unfenced := (thread < wave.width) & (_time(writers) >= fenced)).any():
@@ -143,7 +151,8 @@ def _by_cell(access: Access) -> Access:
     if width == buffer.cell:
         return access
     addresses = (access.addresses[:, None] + np.arange(0, width, buffer.cell)).ravel()
-    return access._replace(addresses=addresses, lanes=access.lanes.repeat(width // buffer.cell), width=buffer.cell)
+    lanes = access.lanes.repeat(width // buffer.cell)
+    return Access(access.verb, buffer, access.origin, addresses, buffer.cell, lanes, access.engine, access.site)
 
 
 def _actor(records: np.ndarray) -> np.ndarray:

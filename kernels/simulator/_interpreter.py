@@ -19,8 +19,8 @@ from ._faults import Misstep
 from ._gang import Either, Frame, Gang, narrowed
 from ._patience import Patience
 from ._program import program
-from ._python import PURE, Method, apply_ufunc, from_host, item, length, outer_value, print_values, set_item
-from ._steps import Call, Label
+from ._python import PURE, Method, Range, Zip, apply_ufunc, from_host, item, length, outer_value, print_values, set_item
+from ._steps import Call, Label, Step
 from ._threads import NobodyPasses, Passing, Threads
 
 _MAX_DEPTH = 100
@@ -34,7 +34,7 @@ class Interpreter:
     """The steps, and the list of gangs that they add to."""
 
     def __init__(
-        self, threads: Threads, counters: Counters | None, patience: Patience, called: dict[FunctionType, None]
+        self, threads: Threads, counters: Counters | None, patience: Patience, called: dict[FunctionType, list[Step]]
     ) -> None:
         self.threads, self._counters, self._patience, self._called = threads, counters, patience, called
         self.gangs: list[Gang] = []
@@ -46,12 +46,12 @@ class Interpreter:
     def enter(self, function: FunctionType, args: list[Any], keywords: dict[str, Any]) -> Frame:
         """The frame for a call."""
         code = function.__code__
-        self._called[function] = None
+        steps = self._called.get(function) or self._called.setdefault(function, program(code))
         if len(args) == code.co_argcount and not keywords and not code.co_flags & inspect.CO_VARARGS:
-            return Frame(function, program(code), dict(zip(code.co_varnames, args, strict=False)), [])
+            return Frame(function, steps, dict(zip(code.co_varnames, args, strict=False)), [])
         bound = inspect.signature(function).bind(*args, **keywords)
         bound.apply_defaults()
-        return Frame(function, program(code), dict(bound.arguments), [])
+        return Frame(function, steps, dict(bound.arguments), [])
 
     # Values
 
@@ -59,15 +59,18 @@ class Interpreter:
         frame.stack.append(np.uint64(value) if type(value) is int and value >= 2**63 else value)
 
     def load(self, gang: Gang, frame: Frame, name: str) -> None:
-        if name not in frame.variables:
-            raise Misstep("error", f"uses {name} before it has a value")
-        frame.stack.append(frame.variables[name])
-        if type(frame.stack[-1]) is Either:
+        try:
+            frame.stack.append(value := frame.variables[name])
+        except KeyError:
+            raise Misstep("error", f"uses {name} before it has a value") from None
+        if type(value) is Either:
             self.settle(gang)
 
     def settle(self, gang: Gang) -> None:
         """Split the gang until no part has an `Either` among the values that it is about to use."""
         stack = gang.frames[-1].stack
+        if Either not in map(type, stack):
+            return
         for i in range(len(stack)):
             while type(either := narrowed(stack[i], gang.mask)) is Either:
                 self._split(gang, gang.mask & either.mask)
@@ -110,6 +113,9 @@ class Interpreter:
 
     def unpack(self, gang: Gang, frame: Frame, count: int) -> None:
         values = frame.stack.pop()
+        if isinstance(values, tuple) and type(values) not in (Range, Zip) and len(values) == count:
+            frame.stack += values[::-1]
+            return
         if np.any(self.threads.active(length(values)) != count):
             raise Misstep("error", f"unpacks something into {count} names that has another length")
         frame.stack += [item(self.threads, values, i) for i in range(count)][::-1]
@@ -135,8 +141,9 @@ class Interpreter:
             self._patience.compared((frame.function, frame.next), self.threads.active(a), self.threads.active(b))
 
     def get_item(self, gang: Gang, frame: Frame, _: None) -> None:
-        frame.stack.append(item(self.threads, *_pop(frame, 2)))
-        if type(frame.stack[-1]) is Either:
+        key = frame.stack.pop()
+        value = frame.stack[-1] = item(self.threads, frame.stack[-1], key)
+        if type(value) is Either:
             self.settle(gang)
 
     def set_item(self, gang: Gang, frame: Frame, _: None) -> None:
@@ -147,7 +154,7 @@ class Interpreter:
         owner = frame.stack[-1]
         if type(owner) is CudaName:
             frame.stack[-1] = cuda_attribute(self.threads, owner, name)
-        elif isinstance(owner, ModuleType | type):
+        elif isinstance(owner, (ModuleType, type)):
             if (owner, name) not in self._outer:
                 self._outer[owner, name] = from_host(getattr(owner, name), name)
             frame.stack[-1] = self._outer[owner, name]
@@ -238,7 +245,7 @@ class Interpreter:
 
     def call(self, gang: Gang, frame: Frame, call: Call) -> bool:
         callee, *args = frame.stack[-call.count - 1 :]
-        keywords = {name: args.pop() for name in reversed(call.keywords)}
+        keywords = {name: args.pop() for name in reversed(call.keywords)} if call.keywords else {}
         for i in reversed(call.starred):
             args[i : i + 1] = args[i]
         if type(callee) is FunctionType:

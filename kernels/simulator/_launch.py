@@ -21,6 +21,7 @@ from ._patience import Patience
 from ._program import program
 from ._report import Report, totals_and_lines
 from ._scheduler import run_wave
+from ._steps import Step
 from ._threads import Threads
 from ._wave import Axes, Geometry, Wave
 
@@ -69,7 +70,7 @@ def simulate(
     ordering, counters = Ordering(), Counters() if settings.counters else None
     hazards = Hazards(ordering) if settings.checks else None
     blocks, step = math.prod(geometry.grid), min(_WAVE_BLOCKS, _WAVE_LANES // geometry.width)
-    called: dict[FunctionType, None] = {}
+    called: dict[FunctionType, list[Step]] = {}
     if "this_grid" in function.__code__.co_names:  # a cooperative launch: all its blocks run at once
         if blocks * geometry.width > _RESIDENT_THREADS:
             raise KernelFault("launch", f"a cooperative launch takes at most {_RESIDENT_THREADS:,} threads on an H100")

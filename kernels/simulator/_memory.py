@@ -1,12 +1,12 @@
 """Loads, stores and allocation. Every access to global or shared memory passes the checks and the counters here."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from ._arrays import Buffer, Origin, View, whole
+from ._arrays import Buffer, Origin, View, in_lane, whole
 from ._counters import Counters
 from ._faults import Misstep, show_site
 from ._gang import Gang
@@ -136,24 +136,30 @@ class Memory:
     def read_registers(self, place: View, count: int) -> np.ndarray:
         """Elements of a local array."""
         rows = self.register_rows(place, count, writing=False)
-        return np.asarray(place.buffer.data[rows, self.gang.lanes].T)
+        return np.asarray(place.buffer.data[rows, self._columns()].T.copy())
 
     def write_registers(self, place: View, values: np.ndarray) -> None:
         """Assign to elements of a local array."""
         rows = self.register_rows(place, values.shape[1], writing=True)
-        place.buffer.data[rows, self.gang.lanes] = values.view(place.dtype).T
+        place.buffer.data[rows, self._columns()] = values.view(place.dtype).T
+
+    def _columns(self) -> slice | np.ndarray:
+        """The gang's lanes, as an index into a local array. A slice is much the faster."""
+        first, last = self.gang.lanes[0], self.gang.lanes[-1]
+        return slice(first, last + 1) if last - first < len(self.gang.lanes) else self.gang.lanes
 
     def register_rows(self, place: View, count: int, writing: bool | None) -> slice:
         """Where `count` registers are in a local array. With `writing` None, products that hold them are ignored."""
-        offsets = self.active(place.offset)
-        first = int(offsets[0]) // place.itemsize
-        if place.buffer.space != "local" or (offsets != offsets[0]).any():
+        offset = int(in_lane(place.offset, self.gang.lanes[0]))
+        first = offset // place.itemsize
+        varies = type(place.offset) is np.ndarray and (self.active(place.offset) != offset).any()
+        if place.buffer.space != "local" or varies:
             raise Misstep(
                 "error", f"needs {place.origin.name} in registers: a local array, at one index for all threads"
             )
         if first + count > len(place.buffer.data):
-            raise Misstep("out of bounds", f"uses {count} registers from {place.origin.element(int(offsets[0]))} on")
-        if writing is not None:
+            raise Misstep("out of bounds", f"uses {count} registers from {place.origin.element(offset)} on")
+        if writing is not None and place.buffer.held:
             self._check_free(place, np.arange(first, first + count)[:, None], writing)
         return slice(first, first + count)
 
@@ -172,13 +178,13 @@ class Memory:
         self, origin: Origin, buffer: Buffer, offsets: np.ndarray, width: int, lanes: np.ndarray, alignment: int
     ) -> None:
         """For accesses that go by address, and so escape the check of each index."""
-        if (outside := (offsets < 0) | (offsets + width > origin.end)).any():
+        if np.count_nonzero(outside := (offsets < 0) | (offsets > origin.end - width)):
             at = int(outside.argmax())
             problem = (
                 f"uses {width} bytes at byte {offsets[at] - origin.offset} of {origin.name}, which runs past its end"
             )
             raise Misstep("out of bounds", problem, lanes[at])
-        if (odd := (buffer.base + offsets) % alignment).any():
+        if np.count_nonzero(odd := (buffer.base + offsets) & (alignment - 1)):  # it is a power of two
             at = int(odd.argmax())
             problem = (
                 f"needs an address that is a multiple of {alignment} bytes, and {origin.element(offsets[at])} is not"
@@ -190,7 +196,7 @@ class Memory:
         if access.verb != READ and not access.buffer.data.flags.writeable:
             raise Misstep("error", f"writes to {access.origin.name}, which is read-only")
         if (self._hazards or self._counters) and access.buffer.space != "constant" and len(access.addresses):
-            access = access._replace(site=self.gang.site())
+            access = Access(*access[:-1], self.gang.site())
             if self._hazards:
                 self._hazards.check(access)
             if self._counters:
@@ -198,7 +204,7 @@ class Memory:
 
     def _get_local(self, place: View) -> np.ndarray:
         data, row = place.buffer.data.view(place.dtype), place.offset // place.itemsize
-        if place.buffer.held:
+        if self._may_be_held(place, row):
             self._check_free(place, self.active(row), writing=False)
         return np.asarray(
             data[row].copy() if type(row) is int else self.spread(data[self.active(row), self.gang.lanes])
@@ -206,12 +212,22 @@ class Memory:
 
     def _set_local(self, place: View, value: Any) -> None:
         data, row = place.buffer.data.view(place.dtype), place.offset // place.itemsize
-        if place.buffer.held:
+        if self._may_be_held(place, row):
             self._check_free(place, self.active(row), writing=True)
-        if type(row) is int:
+        if type(row) is int and len(self.gang.lanes) == self.wave.size:
+            data[row] = value
+        elif type(row) is int:
             np.copyto(data[row], value, where=self.gang.mask, casting="unsafe")
         else:
             data[self.active(row), self.gang.lanes] = self.active(value)
+
+    def _may_be_held(self, place: View, row: Any) -> bool:
+        """A quick look, which spares most uses of a register the search in `_check_free`."""
+        for hold in place.buffer.held if self._hazards else ():
+            in_its_rows = type(row) is not int or hold.rows.start <= row < hold.rows.stop
+            if in_its_rows and np.count_nonzero(hold.mask & self.gang.mask):
+                return True
+        return False
 
     def _check_free(self, place: View, rows: np.ndarray, writing: bool) -> None:
         for hold in place.buffer.held if self._hazards else ():
@@ -233,7 +249,17 @@ def _update_in_turn(data: np.ndarray, at: np.ndarray, update: Callable[..., Any]
         waiting, new = waiting[changes], new[changes]
         elements, first = np.unique(at[waiting], return_index=True)
         data[elements], waiting = new[first], np.delete(waiting, first)
-    for lane, element, *operands in zip(waiting, at[waiting].tolist(), *(x[waiting] for x in values), strict=True):
-        found[lane] = data[element]
-        data[element] = update(data[element], *operands)
+    for lanes in _turns(at, waiting):
+        old = found[lanes] = data[at[lanes]]
+        data[at[lanes]] = update(old, *(value[lanes] for value in values))
     return np.asarray(found)
+
+
+def _turns(at: np.ndarray, waiting: np.ndarray) -> Iterator[Any]:
+    """The first lane that waits for each element, then the second of each, and so on."""
+    queues = waiting[np.argsort(at[waiting], kind="stable")]
+    ahead = np.arange(len(queues)) - np.searchsorted(at[queues], at[queues])
+    by_turn, start = queues[np.argsort(ahead, kind="stable")], 0
+    for count in np.bincount(ahead).tolist():
+        yield by_turn[start : start + count] if count > 1 else by_turn[start]  # a scalar is faster than an array of one
+        start += count

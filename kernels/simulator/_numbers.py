@@ -16,6 +16,7 @@ from ._faults import Misstep
 INT64, UINT64, FLOAT64, BOOL = (np.dtype(t) for t in (np.int64, np.uint64, np.float64, np.bool_))
 _PYTHON = {int: INT64, float: FLOAT64, bool: BOOL, complex: np.dtype(np.complex128)}
 NUMBERS = (int, float, complex, np.ndarray, np.generic)
+_HAVE_PYTHON_TWINS = frozenset((np.int64, np.float64, np.bool_))
 _BITWISE = (operator.and_, operator.or_, operator.xor)
 
 
@@ -28,6 +29,8 @@ def convert(x: Any, dtype: Any) -> Any:
     """Convert as C does: integers wrap, and floats are truncated."""
     if type(x) is np.ndarray:
         return x.astype(dtype, copy=False)
+    if type(x) is int and dtype is INT64 and -(2**63) <= x < 2**63:
+        return x
     if not isinstance(x, NUMBERS):
         raise Misstep("unsupported", f"a number is needed here, not {type(x).__name__}")
     return _simplest(np.asarray(x).astype(dtype)[()])
@@ -35,7 +38,7 @@ def convert(x: Any, dtype: Any) -> Any:
 
 def _simplest(x: Any) -> Any:
     """Python's own scalars are much faster than NumPy's."""
-    return x.item() if type(x) in (np.int64, np.float64, np.bool_) else x
+    return x.item() if type(x) in _HAVE_PYTHON_TWINS else x
 
 
 @functools.cache

@@ -73,6 +73,9 @@ class Threads(Memory):
             raise Misstep(
                 "launch", f"needs teams of {size} threads, which a block of {wave.geometry.block} does not make"
             )
+        if len(gang.lanes) == wave.size:
+            yield Passing(gang.mask)
+            return
         mask, lanes, whole = gang.mask, gang.lanes, gang.mask.reshape(-1, size).all(axis=1).repeat(size)
         if not whole.any():
             raise NobodyPasses
@@ -82,7 +85,7 @@ class Threads(Memory):
 
     def agreed(self, value: np.ndarray, lanes: np.ndarray) -> int:
         """An operand that must be the same in all these lanes."""
-        if (differs := value[lanes] != value[lanes[0]]).any():
+        if np.count_nonzero(differs := value[lanes] != value[lanes[0]]):
             raise Misstep(
                 "error", "has another operand than the rest of its team, and they must agree", lanes[differs.argmax()]
             )
