@@ -3,6 +3,7 @@
 import io
 
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from PIL import Image
 
@@ -32,10 +33,19 @@ class Picture(Figure):
 
 def png(figure: Figure) -> bytes:
     """The figure with a palette of 256 colours, which makes it a third of the size."""
-    full, small = io.BytesIO(), io.BytesIO()
-    figure.savefig(full, format="png")
-    Image.open(full).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, format="png", optimize=True)
-    return small.getvalue()
+    file = io.BytesIO()
+    _pixels(figure).convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(file, format="png", optimize=True)
+    return file.getvalue()
+
+
+def _pixels(figure: Figure) -> Image.Image:
+    """`savefig` would draw the figure twice, and compress it only for us to undo that."""
+    own_canvas = figure.canvas
+    try:
+        pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    finally:
+        figure.set_canvas(own_canvas)
+    return Image.frombytes("RGBA", size, pixels)
 
 
 def literal(text: str) -> str:
