@@ -1,13 +1,15 @@
 """Kernelbook: machine-learning operators from equation to fast GPU kernel. Use it as `import kernelbook as kb`."""
 
+import importlib as _importlib
 from pathlib import Path as _Path
+from typing import Any as _Any
 
 # In a checkout, refimpl/, kernels/, figures/ and notebooks/ stand beside this folder. An install puts them inside it.
 _root = _Path(__file__).resolve().parent.parent
 if (_root / "refimpl").is_dir() and (_root / "pyproject.toml").is_file():
     __path__.append(str(_root))
 
-from . import sim  # noqa: E402
+from . import rope, sim  # noqa: E402
 from ._attention import (  # noqa: E402
     attention,
     flash_attn_func,
@@ -18,11 +20,14 @@ from ._attention import (  # noqa: E402
 from ._backend import Unsupported, backend, last_rung  # noqa: E402
 from ._deform_conv import DeformConv2d, deform_conv2d  # noqa: E402
 from ._matmul import matmul  # noqa: E402
+from ._rowwise import apply_rope, rms_norm, swiglu  # noqa: E402
+from ._transformers import register_with_transformers  # noqa: E402
 
 __version__ = "0.1.0"
 __all__ = [
     "DeformConv2d",
     "Unsupported",
+    "apply_rope",
     "attention",
     "backend",
     "deform_conv2d",
@@ -31,6 +36,19 @@ __all__ = [
     "flash_attn_with_kvcache",
     "last_rung",
     "matmul",
+    "register_with_transformers",
+    "rms_norm",
+    "rope",
     "scaled_dot_product_attention",
     "sim",
+    "swiglu",
 ]
+
+
+def __getattr__(name: str) -> _Any:
+    """`kb.llama`, `kb.mpc` and `kb.vm` are imported at their first use, since each needs libraries of its own."""
+    if name in ("backends", "llama", "mpc", "vm"):
+        return _importlib.import_module(f".{name}", __name__)
+    if name == "ring_matmul":
+        return _importlib.import_module("._ring_matmul", __name__).ring_matmul
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,10 +9,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ._plugins import BUILT_IN, Backend, registered
 from .kernels.launcher import Machine, gpu, why_no_gpu
 from .sim import _machine as _simulator
-
-BACKENDS = ("auto", "reference", "cuda", "sim")
 
 
 class Unsupported(ValueError):
@@ -32,6 +31,7 @@ class _State(threading.local):
     def __init__(self) -> None:
         self.backend = "auto"
         self.rung: str | None = None
+        self.plugged_in: Backend | None = None
         self.last: Choice | None = None
 
 
@@ -46,17 +46,21 @@ def backend(name: str, rung: str | None = None) -> Iterator[None]:
     - "reference": pure PyTorch.
     - "cuda": a kernel on the GPU, or `Unsupported`.
     - "sim": the same kernel in the CPU simulator, or `Unsupported`.
+    - a name given to `kb.backends.register`: that back end's own ops, and the reference for all others.
 
     `rung` pins one implementation, such as "tiled". A pinned rung runs or raises `Unsupported`.
     """
-    if name not in BACKENDS:
-        raise ValueError(f"unknown back end {name!r}: choose from {', '.join(BACKENDS)}")
-    outer = wanted()
-    _state.backend, _state.rung = name, rung
+    if name not in (known := (*BUILT_IN, *registered)):
+        raise ValueError(f"unknown back end {name!r}: choose from {', '.join(known)}")
+    if name in registered and rung is not None:
+        raise ValueError(f"the {name!r} back end has no rungs to pin, got {rung!r}")
+    outer = _state.backend, _state.rung, _state.plugged_in
+    _state.backend, _state.rung = name if name in BUILT_IN else "reference", rung
+    _state.plugged_in = registered.get(name)
     try:
         yield
     finally:
-        _state.backend, _state.rung = outer
+        _state.backend, _state.rung, _state.plugged_in = outer
 
 
 def last_rung() -> Choice | None:
@@ -65,8 +69,14 @@ def last_rung() -> Choice | None:
 
 
 def wanted() -> Choice:
-    """What the innermost `backend` asked for."""
+    """What the innermost `backend` asked for. To the ops that it lacks, a registered back end is the reference."""
     return Choice(_state.backend, _state.rung)
+
+
+def plugged_in(op: str) -> Backend | None:
+    """The registered back end that is in use, if it has this op."""
+    backend = _state.plugged_in
+    return backend if backend is not None and getattr(backend, op) is not None else None
 
 
 def note_choice(choice: Choice) -> None:

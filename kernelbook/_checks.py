@@ -1,6 +1,8 @@
 """The argument checks that all ops share."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.autograd import forward_ad
 from ._backend import Unsupported
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HUGE = 1e38  # the kernels take numbers as float32
 _ORDINARY = frozenset((Tensor, torch.nn.Parameter))
 
 
@@ -25,6 +28,24 @@ def check_tensors(**tensors: Any) -> None:
     if len(devices) > 1:
         places = ", ".join(f"{name} is on {x.device}" for name, x in tensors.items())
         raise ValueError(f"the tensors must be on one device: {places}")
+
+
+def check_floats(**tensors: Tensor) -> None:
+    """Each has one of the `FLOATS`."""
+    for name, x in tensors.items():
+        if x.dtype not in FLOATS:
+            raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {x.dtype}")
+
+
+def checked_number(name: str, value: object, low: float = -_HUGE, high: float = _HUGE) -> float:
+    """A finite number from `low` to `high`."""
+    if not isinstance(value, (float, int)) and not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not -math.inf < value < math.inf:  # type: ignore[operator]
+        raise ValueError(f"{name} must be finite, got {value}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
+    return float(value)
 
 
 def under_autocast(device: torch.device) -> bool:

@@ -14,16 +14,24 @@ from ._errors import UserError
 from .bench._attention import command as bench_attention
 from .bench._decode import command as bench_decode
 from .bench._deform_conv import command as bench_deform_conv
+from .bench._llama import command as bench_llama
 from .bench._matmul import command as bench_matmul
+from .bench._mpc import command as bench_mpc
+from .bench._rope import command as bench_rope
 from .bench._simulator import command as bench_simulator
+from .bench._vm import command as bench_vm
 
 _COMMANDS = {"lab": _lab, "doctor": _doctor}
 _BENCHMARKS = {
     "attention": bench_attention,
     "decode": bench_decode,
     "deform-conv": bench_deform_conv,
+    "llama": bench_llama,
     "matmul": bench_matmul,
+    "mpc": bench_mpc,
+    "rope": bench_rope,
     "simulator": bench_simulator,
+    "vm": bench_vm,
 }
 
 

@@ -1,18 +1,16 @@
 """Argument checks for attention. They run before anything is launched, whatever the back end."""
 
 import itertools
-import math
 import operator
-from numbers import Integral, Real
+from numbers import Integral
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .._checks import FLOATS, check_tensors
+from .._checks import FLOATS, check_tensors, checked_number
 
 _MAX_LENGTH = 2**29  # the kernels compare positions in 32 bits
-_HUGE = 1e38  # the kernels take numbers as float32
 _passed = WeakIdKeyDictionary()
 
 
@@ -92,14 +90,3 @@ def checked_window(window: object) -> tuple[int, int]:
     if min(window) < -1:
         raise ValueError(f"each side of window must be at least 0, or -1 for unbounded, got {window!r}")
     return min(int(window[0]), 2 * _MAX_LENGTH), min(int(window[1]), 2 * _MAX_LENGTH)
-
-
-def checked_number(name: str, value: object, low: float = -_HUGE, high: float = _HUGE) -> float:
-    """A finite number from `low` to `high`."""
-    if not isinstance(value, (float, int)) and not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not -math.inf < value < math.inf:  # type: ignore[operator]
-        raise ValueError(f"{name} must be finite, got {value}")
-    if not low <= float(value) <= high:
-        raise ValueError(f"{name} must be between {low} and {high}, got {value}")
-    return float(value)

@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._backend import Choice, Ladder, machine_for, note_choice, wanted
+from .. import _boundary
+from .._backend import Choice, Ladder, Unsupported, machine_for, note_choice, plugged_in, wanted
 from .._checks import is_watched, refuse_forward_mode
+from .._plugins import Backend
 from ..kernels.attention import RUNGS, Extras, Problem, Variant, rung
 from ..kernels.launcher import Machine
 from ..refimpl.autograd import last_derivative
@@ -36,6 +38,8 @@ _LADDER = Ladder(RUNGS, _why_no_kernel, REFERENCES, lambda name, case: why_no_re
 
 def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, call: Call, with_lse: bool = False) -> tuple[Tensor, Any]:
     """O, and the log-sum-exp if it is wanted. The shapes, dtypes and devices have been checked."""
+    if backend := plugged_in("attention"):
+        return _attend_on(backend, q, k, v, extras, call, with_lse), None
     if not call.deterministic and torch.are_deterministic_algorithms_enabled():
         call = call._replace(deterministic=True)
     if is_watched(q, k, v):
@@ -43,6 +47,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, extras: Extras, call: Call, with_lse
     if extras.q_starts is not None:
         _check_values(q, k, extras, call)
     return _attend(q, k, v, extras, call, with_lse, wanted(), through_ops=False)
+
+
+def _attend_on(backend: Backend, q: Tensor, k: Tensor, v: Tensor, extras: Extras, call: Call, with_lse: bool) -> Tensor:
+    options = {"softcap": call.softcap, "dropout": call.dropout_p, "the log-sum-exp": with_lse}
+    options |= {"ALiBi": extras.slopes is not None, "packed sequences": extras.q_starts is not None}
+    if used := [name for name, value in options.items() if value]:
+        raise Unsupported(f"the {backend.name!r} back end's attention does not offer {' or '.join(used)}")
+    rule = _boundary.Rule(call.left, call.right, call.top_left, extras.mask)
+    return _boundary.attention(backend, q, k, v, rule, call.scale)
 
 
 def _attend(

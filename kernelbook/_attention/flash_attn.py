@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from .._backend import Unsupported
-from .._checks import FLOATS, autocast, check_tensors, under_autocast
+from .._checks import FLOATS, autocast, check_tensors, checked_number, under_autocast
+from .._rowwise import check_tables
 from ..kernels.attention import Extras
 from .call import Call
-from .checks import check_qkv, check_slopes, checked_number, checked_scale, checked_window
+from .checks import check_qkv, check_slopes, checked_scale, checked_window
 from .dispatch import attend
 from .kvcache import Step, StepTensors, decode
 
@@ -116,14 +117,14 @@ def flash_attn_with_kvcache(
     Args:
         k_cache, v_cache: (at least B, capacity, Hk, D); with `block_table`, (pages, page size, Hk, D).
         k, v: (B, Sn, Hk, D), written from position `cache_seqlens` on.
+        rotary_cos, rotary_sin: (P, r / 2), as for `apply_rope`. New key i is turned to position `cache_seqlens` + i
+            before it is stored. So is query i if there is a causal mask or a window; if not, all stand at the first.
         cache_seqlens: an int or (B,): the positions in use before this call. It is not updated. None is all of them.
         cache_batch_idx: (B,): the entry of the cache that each sequence has.
         cache_leftpad: (B,): the position of each sequence's first key. `cache_seqlens` counts the padding too.
         block_table: (B, pages of a sequence): the pages that each sequence has, in order.
         num_splits: how many warps share the keys of one sequence and key head, at most 128. 0 chooses.
     """
-    if rotary_cos is not None or rotary_sin is not None:
-        raise Unsupported("flash_attn_with_kvcache does not take rotary_cos and rotary_sin: rotate q and k first")
     if (k is None) != (v is None):
         raise ValueError("k and v must be given together")
     if k is not None and cache_seqlens is None:
@@ -133,6 +134,8 @@ def flash_attn_with_kvcache(
     if under_autocast(q.device):  # the cache cannot be converted, so it decides
         q, new = _like_cache(q, k_cache), {name: _like_cache(x, k_cache) for name, x in new.items()}
     _check_cache(q, k_cache, v_cache, new)
+    if rotary_cos is not None or rotary_sin is not None:
+        _check_rotary(q, new, rotary_cos, rotary_sin)
 
     lengths = cache_seqlens if isinstance(cache_seqlens, Tensor) else None
     per_sequence = {"cache_seqlens": lengths, "cache_batch_idx": cache_batch_idx, "cache_leftpad": cache_leftpad}
@@ -144,13 +147,14 @@ def flash_attn_with_kvcache(
     if alibi_slopes is not None:
         check_slopes(alibi_slopes, q.transpose(1, 2), q.shape[0])
     call = _call(q, 0.0, softmax_scale, causal, window_size, softcap, False)
+    splits = _checked_count("num_splits", num_splits)
 
     out, lse = decode(
         StepTensors(
             *(q, k_cache, v_cache, new.get("k"), new.get("v")),
-            *(lengths, cache_batch_idx, cache_leftpad, block_table, alibi_slopes),
+            *(lengths, cache_batch_idx, cache_leftpad, block_table, alibi_slopes, rotary_cos, rotary_sin),
         ),
-        Step(length, call.scale, call.softcap, call.left, call.right, _checked_count("num_splits", num_splits)),
+        Step(length, call.scale, call.softcap, call.left, call.right, splits, bool(rotary_interleaved)),
     )
     return (out, lse) if return_softmax_lse else out
 
@@ -213,6 +217,17 @@ def _check_cache(q: Tensor, k_cache: Tensor, v_cache: Tensor, new: dict[str, Ten
             raise ValueError(f"k and v must both have shape {wanted}: got {_shapes(**new)}")
         if any(step == 0 and size > 1 for step, size in zip(cache.stride(), cache.shape, strict=True)):
             raise ValueError(f"{name}_cache is an expanded view, so it cannot be written: clone it")
+
+
+def _check_rotary(q: Tensor, new: dict[str, Tensor], cos: Any, sin: Any) -> None:
+    if cos is None or sin is None:
+        raise ValueError("rotary_cos and rotary_sin must be given together")
+    if not new:
+        raise ValueError("rotary_cos and rotary_sin need k and v: only new keys are turned, along with q")
+    check_tensors(q=q, rotary_cos=cos, rotary_sin=sin)
+    check_tables(q.shape[3], rotary_cos=cos, rotary_sin=sin)
+    if not cos.shape[0]:
+        raise ValueError("rotary_cos and rotary_sin have no positions")
 
 
 def _check_indices(q: Tensor, shape: tuple[int, ...], **indices: Tensor | None) -> None:

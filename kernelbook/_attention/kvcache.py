@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backend import Choice, Ladder, machine_for, wanted
+from .._backend import Choice, Ladder, backend, machine_for, note_choice, wanted
 from .._checks import is_watched, without_autocast
+from .._rowwise import rotate
 from ..kernels.attention import Extras, Problem, Variant
-from ..kernels.launcher import Machine
+from ..kernels.launcher import Machine, gpu, why_no_gpu
 from ..refimpl.attention import Options, PagedCache, cached_attention
 from .kvcache_values import Sizes, checked_longest, is_capturing
 
@@ -29,6 +30,8 @@ class StepTensors(NamedTuple):
     leftpad: Tensor | None
     pages: Tensor | None
     slopes: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
 
 
 class Step(NamedTuple):
@@ -40,6 +43,12 @@ class Step(NamedTuple):
     left: int
     right: int
     splits: int
+    interleaved: bool
+
+    @property
+    def in_order(self) -> bool:
+        """Whether the queries have positions of their own. As in flash-attn, they need a causal mask or a window."""
+        return self.left >= 0 or self.right >= 0
 
 
 @functools.cache
@@ -51,6 +60,12 @@ def _kernels() -> Any:
 _LADDER = Ladder(("split_keys",), lambda name, case, machine: _kernels().why_not(*case, machine), ("plain",))
 
 
+def why_no_decoding_kernel(cache: Tensor) -> str | None:
+    """Why a plain step over such a cache, on its GPU, would fall to the reference. None if it would not."""
+    variant = Variant(cache.dtype, cache.shape[3], cache.shape[3])
+    return why_no_gpu() or _kernels().why_not(variant, _is_aligned(cache), gpu(cache.device.index))
+
+
 def decode(tensors: StepTensors, step: Step) -> tuple[Tensor, Tensor]:
     """O and the log-sum-exp. The shapes, dtypes and devices have been checked."""
     given = [x for x in tensors if x is not None]
@@ -59,16 +74,18 @@ def decode(tensors: StepTensors, step: Step) -> tuple[Tensor, Tensor]:
             out, lse = decode(tensors, step)
         return torch.ops.kernelbook.without_backward(out, learning), lse
     if is_watched(*given) or tensors.q.is_meta:
-        return torch.ops.kernelbook.attention_with_kvcache(*tensors, *step, *wanted())
+        rotary = tensors.cos, tensors.sin, step.interleaved
+        return torch.ops.kernelbook.attention_with_kvcache(*tensors[:10], *step[:6], *wanted(), *rotary)
     return _decode(tensors, step, wanted())
 
 
 def _decode(tensors: StepTensors, step: Step, wish: Choice) -> tuple[Tensor, Tensor]:
-    q, k_cache, v_cache, k, _, lengths, entries, leftpad, pages, slopes = tensors
+    q, k_cache, v_cache, k, _, lengths, entries, leftpad, pages, slopes, cos, _ = tensors
     (batch, q_len, _, size), (page_count, page_size, _, _) = q.shape, k_cache.shape
     capacity, appended = page_size * (1 if pages is None else pages.shape[1]), 0 if k is None else k.shape[1]
     reach = capacity if step.left < 0 else step.left + q_len
-    sizes = Sizes(batch, page_count, page_size, capacity, step.length, appended, reach)
+    rotary = None if cos is None else (cos.shape[0], max(appended, q_len if step.in_order else min(q_len, 1)))
+    sizes = Sizes(batch, page_count, page_size, capacity, step.length, appended, reach, rotary)
     table_name, table = ("cache_batch_idx", entries) if pages is None else ("block_table", pages)
     longest = checked_longest(sizes, table_name, lengths, leftpad, table)
 
@@ -77,10 +94,28 @@ def _decode(tensors: StepTensors, step: Step, wish: Choice) -> tuple[Tensor, Ten
     if not (batch and capacity and page_count):
         out, lse = _blank(q)
         return out.zero_(), lse.fill_(math.inf)
+    if cos is not None:
+        tensors = _turned(tensors, step, choice)
     table = pages if entries is None else entries[:, None]  # an entry is one long page
     if choice.backend == "reference":
         return _run_reference(tensors, step, sizes, table)
     return _run_kernels(tensors, step, sizes, table, longest, variant, machine_for(choice, q.device))
+
+
+def _turned(x: StepTensors, step: Step, choice: Choice) -> StepTensors:
+    """With RoPE applied to q and to the new keys, on the back end that will attend."""
+    assert x.k is not None and x.cos is not None and x.sin is not None
+    first = x.q.new_full((len(x.q), 1), step.length, dtype=torch.int64) if x.lengths is None else x.lengths[:, None]
+    last = len(x.cos) - 1  # a replayed CUDA graph's lengths are not checked
+
+    def turn(rows: Tensor, in_order: bool) -> Tensor:
+        positions = (first + torch.arange(rows.shape[1], device=rows.device) * in_order).clamp(0, last)
+        return rotate(rows.transpose(1, 2), x.cos, x.sin, positions, step.interleaved).transpose(1, 2)  # type: ignore[arg-type]
+
+    with backend(choice.backend):
+        x = x._replace(q=turn(x.q, step.in_order), k=turn(x.k, True))
+    note_choice(choice)
+    return x
 
 
 def _run_reference(x: StepTensors, step: Step, sizes: Sizes, table: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -138,14 +173,18 @@ _library = torch.library.Library("kernelbook", "FRAGMENT")
 _library.define(
     "attention_with_kvcache(Tensor q, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor? k, Tensor? v, Tensor? lengths, "
     "Tensor? entries, Tensor? leftpad, Tensor? pages, Tensor? slopes, SymInt length, float scale, float softcap, "
-    "int left, int right, int splits, str backend, str? rung) -> (Tensor, Tensor)"
+    "int left, int right, int splits, str backend, str? rung, Tensor? cos=None, Tensor? sin=None, "
+    "bool interleaved=True) -> (Tensor, Tensor)"
 )
 torch.library.register_fake("kernelbook::attention_with_kvcache", _blank, lib=_library)
 
 
 @torch.library.impl("kernelbook::attention_with_kvcache", "CompositeExplicitAutograd", lib=_library)
 def _decode_op(*args: Any) -> tuple[Tensor, Tensor]:
-    return _decode(StepTensors(*args[:10]), Step(*args[10:-2]), Choice(*args[-2:]))
+    cos, sin, interleaved = *args[18:], *(None, None, True)[len(args) - 18 :]  # torch leaves out the last defaults
+    return _decode(
+        StepTensors._make((*args[:10], cos, sin)), Step._make((*args[10:16], interleaved)), Choice(*args[16:18])
+    )
 
 
 # Generating outside torch.no_grad() must work, so the error waits for a backward. It is raised from an op, because

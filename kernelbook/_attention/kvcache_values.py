@@ -20,6 +20,7 @@ class Sizes(NamedTuple):
     length: int  # of every sequence, if there is no tensor of lengths
     appended: int
     reach: int  # the queries see no further back than this from a sequence's end
+    rotary: tuple[int, int] | None  # the rows of RoPE's tables, and how many are needed from a sequence's length on
 
 
 class _Snapshot:
@@ -72,6 +73,8 @@ def _check(
             f"cache_seqlens gives sequence {b} the length {before[b]}, and it must be from 0 to the cache's capacity, "
             f"{sizes.capacity}, less the {sizes.appended} being appended"
         )
+    if sizes.rotary and (needed := before.max(initial=0) + sizes.rotary[1]) > sizes.rotary[0]:
+        raise ValueError(f"rotary_cos and rotary_sin have {sizes.rotary[0]} positions, and this call needs {needed}")
     if (wrong := (starts < 0) | (starts > before)).any():
         b = wrong.argmax()
         raise ValueError(f"cache_leftpad of sequence {b} must be from 0 to its length, {before[b]}, got {starts[b]}")

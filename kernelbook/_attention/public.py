@@ -3,17 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._checks import autocast, check_tensors
+from .._checks import autocast, check_tensors, checked_number
 from ..kernels.attention import Extras
 from .call import Call
-from .checks import (
-    check_mask,
-    check_qkv,
-    check_slopes,
-    checked_number,
-    checked_scale,
-    checked_window,
-)
+from .checks import check_mask, check_qkv, check_slopes, checked_scale, checked_window
 from .dispatch import attend
 
 

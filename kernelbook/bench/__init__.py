@@ -4,7 +4,19 @@ from ._attention.result import AttentionResult
 from ._decode.result import DecodeResult
 from ._deform_conv.result import DeformConvResult
 from ._environment import Environment
+from ._llama.result import LlamaLoss, LlamaResult
 from ._matmul.result import MatmulResult
 from ._results import read_results
+from ._rope.result import RopeResult
 
-__all__ = ["AttentionResult", "DecodeResult", "DeformConvResult", "Environment", "MatmulResult", "read_results"]
+__all__ = [
+    "AttentionResult",
+    "DecodeResult",
+    "DeformConvResult",
+    "Environment",
+    "LlamaLoss",
+    "LlamaResult",
+    "MatmulResult",
+    "RopeResult",
+    "read_results",
+]

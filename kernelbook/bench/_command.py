@@ -1,11 +1,14 @@
 """What the commands that race an op have in common."""
 
 import argparse
-from collections.abc import Iterable, Sequence
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from .._errors import UserError
-from ._results import add_output_arguments
+from ._environment import Environment
+from ._results import add_output_arguments, free_name, results_file
 
 OURS = "kernelbook"  # how the name of each of our implementations begins
 DTYPES = ("float16", "bfloat16", "float32")
@@ -18,9 +21,9 @@ def add_race_arguments(parser: argparse.ArgumentParser, stem: str) -> None:
     parser.add_argument("--rounds", type=int, default=3, help="take the median of this many turns each (default: 3)")
 
 
-def add_dtype_argument(parser: argparse.ArgumentParser) -> None:
+def add_dtype_argument(parser: argparse.ArgumentParser, on_gpu: str = "float16") -> None:
     """`--dtype`, for a race in one dtype."""
-    parser.add_argument("--dtype", choices=DTYPES, help="default: float16; with no GPU, float32")
+    parser.add_argument("--dtype", choices=DTYPES, help=f"default: {on_gpu}; with no GPU, float32")
 
 
 def check_rounds(rounds: int) -> None:
@@ -32,6 +35,39 @@ def check_rounds(rounds: int) -> None:
 def names_in(words: Iterable[str]) -> list[str]:
     """The values of an option, which may be separated by commas too. Each is kept once."""
     return list(dict.fromkeys(" ".join(words).replace(",", " ").split()))
+
+
+def sizes_in(text: str, form: str, limit: int) -> list[int]:
+    """The positive numbers of an option written like `form`, such as BxS. Their product is at most `limit`."""
+    parts = text.lower().split("x")
+    if len(parts) != len(form.split("x")) or not all(re.fullmatch("0*[1-9][0-9]{0,11}", part) for part in parts):
+        raise UserError(f"a shape is positive whole numbers written as {form}, not {text!r}")
+    if math.prod(map(int, parts)) > limit:
+        raise UserError(f"{text} is too large: on this machine the product of {form} may be at most {limit:,}")
+    return list(map(int, parts))
+
+
+def run_races(
+    args: argparse.Namespace,
+    stem: str,
+    kind: type,
+    dtype: str,
+    environment: Environment,
+    races: Iterable[Sequence[Any]],
+    lines: Callable[[Any], Iterable[str]],
+) -> int:
+    """Save each race's rows as it ends, and print their `lines`. Returns the `exit_status`."""
+    path, rows = args.out or free_name(stem), []
+    with results_file(path, kind, args.overwrite) as save:
+        if environment.device != "cuda":
+            print("No GPU: timing the PyTorch reference. This says nothing about the kernels' speed.")
+        print(f"{environment.card}, torch {environment.torch_version}, {dtype}. Saving rows to {path}")
+        for results in races:
+            for row in results:
+                save(row)
+            print("", *lines(results), sep="\n", flush=True)
+            rows += results
+    return exit_status(rows)
 
 
 def exit_status(rows: Sequence[Any]) -> int:

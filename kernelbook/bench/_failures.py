@@ -51,3 +51,9 @@ class Lane(Generic[Row]):
         except Exception as error:
             status, note = failure_of(error, self.device, f"{self.row.implementation} {where}".strip())
             self.row = replace(self.row, status=status, note=note)
+
+    def judge(self, share: float) -> None:
+        """Record the worst error as a share of what is allowed. More than 1, or NaN, is wrong."""
+        self.row = replace(self.row, parity=share)
+        if not share <= 1:
+            self.row = replace(self.row, status="wrong", note=f"it has {share:.3g} times the error allowed")

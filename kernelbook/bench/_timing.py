@@ -41,8 +41,8 @@ def in_turns(contenders: Sequence[T], rounds: int) -> Iterator[T]:
 
 def sample(call: Call, device: torch.device) -> Sample:
     """Time `call` by each clock, after one call to warm up. Compile it before."""
-    repeats = min(_MAX_REPEATS, math.ceil(_SAMPLE_MS / _call_ms(call, device)))
-    call_ms = statistics.median(_call_ms(call, device) for _ in range(repeats))
+    repeats = min(_MAX_REPEATS, math.ceil(_SAMPLE_MS / wall_ms(call, device)))
+    call_ms = statistics.median(wall_ms(call, device) for _ in range(repeats))
     if device.type != "cuda":
         return Sample(None, call_ms)
     host_ms = statistics.median(_host_ms(call) for _ in range(repeats))
@@ -84,7 +84,8 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def _call_ms(call: Call, device: torch.device) -> float:
+def wall_ms(call: Call, device: torch.device) -> float:
+    """One call by the wall clock, from an idle device to an idle device."""
     synchronize(device)
     start = time.perf_counter()
     call()

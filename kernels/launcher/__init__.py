@@ -4,7 +4,7 @@ from ._cache import cache_folder
 from ._compiler import Compiled, compile_kernel, why_no_compiler
 from ._gpu import gpu, why_no_gpu
 from ._kernel import Array, Grid, Kernel, Machine, Strided, TensorMap, storage_dtype
-from ._prepared import prepare
+from ._prepared import planned, prepare
 
 __all__ = [
     "Array",
@@ -17,6 +17,7 @@ __all__ = [
     "cache_folder",
     "compile_kernel",
     "gpu",
+    "planned",
     "prepare",
     "storage_dtype",
     "why_no_compiler",

@@ -1,5 +1,6 @@
 """A launch that is worked out once and made many times."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,11 @@ from torch import Tensor
 from ._gpu import Gpu
 from ._kernel import Grid, Kernel, Machine
 
+_MAX_PLANS = 1024
+
 
 def prepare(machine: Machine, kernel: Kernel, grid: Grid, *args: Any) -> Callable[..., None]:
-    """`machine.launch(kernel, grid, *args)`, as a function of the tensors among `args`, for a fraction of the host time.
+    """`machine.launch(kernel, grid, *args)`, as a function of the tensors among `args`. It saves host time.
 
     The function must be given tensors of the same shapes, strides, dtypes and device as these. It does not check, and
     it keeps none of them alive. A tensor inside a tuple or a `TensorMap` is not replaced, so there should be none.
@@ -24,5 +27,30 @@ def prepare(machine: Machine, kernel: Kernel, grid: Grid, *args: Any) -> Callabl
         for place, arg in fixed.items():
             filled.insert(place, arg)
         machine.launch(kernel, grid, *filled)
+
+    return launch
+
+
+def planned(plan: Callable[..., tuple[Kernel, Grid]]) -> Callable[..., None]:
+    """Turns `plan(machine, *args)`, which chooses a kernel and a grid for `args`, into a function that launches them.
+
+    On a GPU it plans once for each layout of the tensors, so `plan` may look at no more of an address than its
+    alignment to 16 bytes. The other arguments are numbers or None, each always of one type.
+    """
+    launches: dict[tuple[Any, ...], Callable[..., None]] = {}
+
+    @functools.wraps(plan)
+    def launch(machine: Machine, *args: Any) -> None:
+        if not isinstance(machine, Gpu):
+            return machine.launch(*plan(machine, *args), *args)
+        key = (
+            machine,
+            *[(x.shape, x.stride(), x.dtype, x.data_ptr() % 16) if isinstance(x, Tensor) else x for x in args],
+        )
+        if (ready := launches.get(key)) is None:
+            if len(launches) >= _MAX_PLANS:
+                launches.clear()
+            ready = launches[key] = prepare(machine, *plan(machine, *args), *args)
+        return ready(*[x for x in args if isinstance(x, Tensor)])
 
     return launch

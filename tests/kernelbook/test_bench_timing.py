@@ -23,7 +23,7 @@ def traces(monkeypatch):
     queue = []
     monkeypatch.setattr(_timing, "profile", lambda **_: nullcontext(SimpleNamespace(key_averages=lambda: queue.pop(0))))
     monkeypatch.setattr(_timing, "synchronize", lambda device: None)
-    monkeypatch.setattr(_timing, "_call_ms", lambda call, device: 1.0)
+    monkeypatch.setattr(_timing, "wall_ms", lambda call, device: 1.0)
     monkeypatch.setattr(_timing, "_host_ms", lambda call: 0.25)
     return queue
 

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...refimpl.attention import Shape
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, exit_status
+from .._command import add_dtype_argument, add_race_arguments, check_rounds, run_races
 from .._environment import default_device, describe
-from .._results import free_name, results_file
 from .._table import positive_integer, read_table
 from .race import race
 from .result import DecodeResult
@@ -31,20 +30,8 @@ def run(args: argparse.Namespace) -> int:
     gpu = device.type == "cuda"
     shapes = _read_shapes(args.shapes or _DEFAULT_FILE, device.type) if args.shapes or gpu else [_SMALL]
     dtype, environment = args.dtype or ("float16" if gpu else "float32"), describe(device)
-    path, rows = args.out or free_name(_STEM), []
-
-    with results_file(path, DecodeResult, args.overwrite) as save:
-        if not gpu:
-            print("No GPU: timing the PyTorch reference. This says nothing about the kernels' speed.")
-        print(f"{environment.card}, torch {environment.torch_version}, {dtype}. Saving rows to {path}")
-        for shape in shapes:
-            results = race(shape, dtype, args.rounds, environment)
-            for row in results:
-                save(row)
-            print("", *_lines(results), sep="\n", flush=True)
-            rows += results
-
-    return exit_status(rows)
+    races = (race(shape, dtype, args.rounds, environment) for shape in shapes)
+    return run_races(args, _STEM, DecodeResult, dtype, environment, races, _lines)
 
 
 def _read_shapes(path: Path, device: str) -> list[Shape]:

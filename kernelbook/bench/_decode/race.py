@@ -81,9 +81,7 @@ class _Lane(Lane[DecodeResult]):
             out = call()
             share = max(share, (out - exact).abs().max().item() / allowed if out.isfinite().all() else math.inf)
             out.fill_(math.nan)  # or the next call could inherit right answers with the memory
-        self.row = replace(self.row, parity=share)
-        if share > 1:
-            self.row = replace(self.row, status="wrong", note=f"it has {share:.3g} times the error allowed")
+        self.judge(share)
 
     def result(self, bytes_moved: float) -> DecodeResult:
         if (row := self.row).status != "ok":

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from ..._errors import UserError
 from ...kernels.matmul import RUNGS
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, exit_status, names_in
+from .._command import add_dtype_argument, add_race_arguments, check_rounds, names_in, run_races
 from .._environment import default_device, describe
-from .._results import free_name, results_file
 from .race import race
 from .result import MatmulResult
 
@@ -33,20 +32,8 @@ def run(args: argparse.Namespace) -> int:
     sizes = [_size(text, gpu) for text in args.size or ["4096" if gpu else "256"]]
     rungs = _rungs(names_in(args.rung), gpu)
     dtype, environment = args.dtype or ("float16" if gpu else "float32"), describe(device)
-    path, rows = args.out or free_name(_STEM), []
-
-    with results_file(path, MatmulResult, args.overwrite) as save:
-        if not gpu:
-            print("No GPU: timing the PyTorch reference. This says nothing about the kernels' speed.")
-        print(f"{environment.card}, torch {environment.torch_version}, {dtype}. Saving rows to {path}")
-        for size in sizes:
-            results = race(size, dtype, rungs, args.rounds, environment)
-            for row in results:
-                save(row)
-            print("", *_lines(results), sep="\n", flush=True)
-            rows += results
-
-    return exit_status(rows)
+    races = (race(size, dtype, rungs, args.rounds, environment) for size in sizes)
+    return run_races(args, _STEM, MatmulResult, dtype, environment, races, _lines)
 
 
 def _size(text: str, gpu: bool) -> tuple[int, int, int]:

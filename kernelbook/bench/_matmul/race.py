@@ -66,9 +66,7 @@ class _Lane(Lane[MatmulResult]):
         c = self.call()
         share = parity(c, exact, self.row.k)
         c.fill_(math.nan)  # or the next contender could inherit right answers with the memory
-        self.row = replace(self.row, parity=share)
-        if share > 1:
-            self.row = replace(self.row, status="wrong", note=f"it has {share:.3g} times the error allowed")
+        self.judge(share)
 
     def result(self) -> MatmulResult:
         if (row := self.row).status != "ok":

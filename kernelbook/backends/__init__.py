@@ -1,0 +1,6 @@
+"""Back ends of your own: declare one, register it, and check it against the references."""
+
+from .._plugins import Backend, register, unregister
+from ._parity import Check, ParityError, check
+
+__all__ = ["Backend", "Check", "ParityError", "check", "register", "unregister"]

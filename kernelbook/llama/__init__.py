@@ -1,0 +1,7 @@
+"""A Llama on Kernelbook's ops: load one, or make one with random weights, and generate or score text."""
+
+from ..refimpl.llama import Config, KVCache
+from ._load import load
+from ._model import Llama
+
+__all__ = ["Config", "KVCache", "Llama", "load"]

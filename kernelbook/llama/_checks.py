@@ -1,0 +1,74 @@
+"""Argument checks for the model."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._checks import check_tensors, is_watched
+from ..refimpl.llama import Config, KVCache
+
+
+def check_ids(ids: Tensor, embeddings: Tensor) -> None:
+    """An id outside the vocabulary would be a fault on the GPU, after which nothing runs there."""
+    check_tensors(ids=ids, model=embeddings)
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"ids must be int32 or int64, got {ids.dtype}")
+    if ids.ndim != 2:
+        raise ValueError(f"ids must have shape (batch, length), got {tuple(ids.shape)}")
+    if _is_readable(ids):
+        low, high = torch.stack(ids.aminmax()).tolist()
+        if low < 0 or high >= len(embeddings):
+            raise ValueError(f"ids must be from 0 to {len(embeddings) - 1}, got {low if low < 0 else high}")
+
+
+def checked_padding(mask: Tensor | None, ids: Tensor, cached: int) -> Tensor | None:
+    """The mask, or None if it hides nothing. It covers the new tokens, or those in the cache as well."""
+    if mask is None:
+        return None
+    check_tensors(ids=ids, attention_mask=mask)
+    (batch, new), readable = ids.shape, _is_readable(mask)
+    if mask.shape != (batch, new) and mask.shape != (batch, cached + new):
+        whole = f" or ({batch}, {cached + new})" if cached else ""
+        raise ValueError(f"attention_mask must have shape ({batch}, {new}){whole}, got {tuple(mask.shape)}")
+    if readable and mask.dtype != torch.bool and ((mask != 0) & (mask != 1)).any():
+        raise ValueError("attention_mask must be 1 at a token and 0 at padding; it is not added to the scores")
+    return None if readable and mask.all() else mask
+
+
+def check_cache(cache: KVCache, config: Config, ids: Tensor, embeddings: Tensor) -> None:
+    """It belongs to such a model, and has room for these tokens."""
+    if not isinstance(cache, KVCache):
+        raise TypeError(f"cache must come from the model's new_cache, got {type(cache).__name__}")
+    (batch, capacity), k = cache.keep.shape, cache.k[0]
+    if (cache.config, k.dtype, k.device) != (config, embeddings.dtype, embeddings.device):
+        raise ValueError(f"the cache was made for another model, dtype or device: it is {k.dtype}, on {k.device}")
+    if ids.shape[0] != batch:
+        raise ValueError(f"the cache holds {batch} sequences, and ids has {ids.shape[0]}")
+    if cache.length + ids.shape[1] > capacity:
+        raise ValueError(f"the cache has room for {capacity - cache.length} more tokens, and ids has {ids.shape[1]}")
+
+
+def checked_count(name: str, value: Any, least: int) -> int:
+    """A whole number."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}") from None
+    if count < least:
+        raise ValueError(f"{name} must be at least {least}, got {count}")
+    return count
+
+
+def check_length(what: str, length: int, config: Config) -> None:
+    """A model writes nonsense past the positions that it was trained on, times the factor of its RoPE scaling."""
+    scaling = config.rope_scaling
+    stretched = getattr(scaling, "trained_length", config.context) * scaling.factor if scaling else 0
+    if length > (limit := max(config.context, int(stretched))):
+        raise ValueError(f"{what} is {length:,} tokens, and this model reads at most {limit:,}")
+
+
+def _is_readable(x: Tensor) -> bool:
+    capturing = x.is_cuda and not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+    return not (is_watched(x) or x.is_meta or capturing) and x.numel() > 0

@@ -1,0 +1,61 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub. Only data is read: no code of a checkpoint is run."""
+
+import json
+import os
+import re
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class Files:
+    """A folder if there is one of that name, and otherwise a model on the hub, whose files come as they are needed."""
+
+    def __init__(self, name_or_folder: str | os.PathLike[str], revision: str | None) -> None:
+        self.name, self._revision = os.fspath(name_or_folder), revision
+        path = Path(self.name).expanduser()
+        self._folder = path if self.name and path.is_dir() else None
+        if self._folder is None and path.is_file():
+            raise NotADirectoryError(f"{self.name} is a file: give the folder that holds config.json")
+        if self._folder is None and not (isinstance(name_or_folder, str) and _HUB_NAME.fullmatch(self.name)):
+            raise FileNotFoundError(f"there is no folder {self.name!r}")
+        if self._folder is not None and revision is not None:
+            raise ValueError(f"{self.name} is a folder, so it has no revision {revision!r}")
+
+    def find(self, file: str) -> Path | None:
+        """None if the checkpoint has no such file."""
+        if any(kind(file).anchor or ".." in kind(file).parts for kind in (PurePosixPath, PureWindowsPath)):
+            raise ValueError(f"{self.name} refers to {file!r}, which is outside it")
+        if self._folder is not None:
+            return self._folder / file if (self._folder / file).is_file() else None
+        return self._download(file)
+
+    def path(self, file: str) -> Path:
+        """Raises FileNotFoundError."""
+        if (path := self.find(file)) is None:
+            raise FileNotFoundError(f"{self.name} has no {file}")
+        return path
+
+    def json(self, file: str) -> dict[str, Any]:
+        """A file that holds one JSON object."""
+        try:
+            content = json.loads(self.path(file).read_bytes())
+        except (json.JSONDecodeError, UnicodeDecodeError) as error:
+            raise ValueError(f"{file} of {self.name} is not JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise ValueError(f"{file} of {self.name} must hold an object, and holds a {type(content).__name__}")
+        return content
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            return Path(hf_hub_download(self.name, file, revision=self._revision))
+        except (errors.EntryNotFoundError, errors.HfHubHTTPError, errors.HFValidationError) as error:
+            # With no network, a file that is not in the cache may well not exist. But every model has a config.
+            if isinstance(error, errors.EntryNotFoundError) and file != "config.json":
+                return None
+            cause = " ".join(str(error).split())
+            what = f"{self.name!r} is no folder, and its {file} could not be had from the hub"
+            raise FileNotFoundError(f"{what}: {cause}") from error

@@ -1,0 +1,128 @@
+"""`kb.llama.load`."""
+
+import dataclasses
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._backend import Unsupported
+from .._checks import FLOATS
+from ..refimpl.llama import Config
+from ._config import config_from
+from ._files import Files
+from ._model import Llama
+
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_EMBEDDINGS, _HEAD = "embed_tokens.weight", "lm_head.weight"
+
+
+def load(
+    name_or_folder: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    revision: str | None = None,
+) -> Llama:
+    """A Llama as transformers saves it, from a folder or from the Hugging Face hub.
+
+    It needs config.json, and model.safetensors or its shards. For text it also needs tokenizer.json. The fast kernels
+    take a `dtype` of float16 or bfloat16. `revision` is a branch, a tag or a commit on the hub.
+
+    Raises `kb.Unsupported` for another architecture, FileNotFoundError for a missing file, and ValueError for a
+    damaged one.
+    """
+    if dtype not in FLOATS:
+        raise TypeError(f"dtype must be torch.float16, bfloat16, float32 or float64, got {dtype!r}")
+    files = Files(name_or_folder, revision)
+    saved = files.json("config.json")
+    config, weights = _config(saved, files), _weights(files, dtype, torch.device(device))
+    if config.tied and _HEAD in weights:  # some tools save both, and some keep only the head
+        head = weights[_HEAD]
+        if torch.equal(weights.setdefault(_EMBEDDINGS, head), head):
+            del weights[_HEAD]
+        else:
+            config = dataclasses.replace(config, tied=False)
+    if config.layers > len(weights):
+        raise ValueError(f"{files.name} has {len(weights)} tensors, too few for its config's {config.layers} layers")
+
+    with torch.device("meta"):
+        model = Llama(config)
+    _check_weights(weights, model.state_dict(), files)
+    model.load_state_dict(weights, assign=True)
+    model.tokenizer, model.stop_tokens, model._source = _tokenizer(files), _stop_tokens(saved, files), files.name
+    return model.eval()
+
+
+def _config(saved: dict[str, Any], files: Files) -> Config:
+    try:
+        return config_from(saved)
+    except Unsupported as error:
+        raise Unsupported(f"{files.name} cannot be loaded: {error}") from None
+    except KeyError as error:
+        raise ValueError(f"config.json of {files.name} has no {error}") from None
+    except (AttributeError, TypeError, ValueError) as error:
+        raise ValueError(f"config.json of {files.name} makes no sense: {error}") from None
+
+
+def _weights(files: Files, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    from safetensors import SafetensorError, safe_open
+
+    weights = {}
+    for shard, path in [(shard, files.path(shard)) for shard in _shards(files)]:
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    if name.endswith("rotary_emb.inv_freq"):  # older checkpoints hold RoPE's frequencies
+                        continue
+                    if (x := file.get_tensor(name)).dtype not in FLOATS:
+                        raise Unsupported(f"{name} of {files.name} is {x.dtype}: quantised weights are not supported")
+                    weights[name.removeprefix("model.")] = x.to(device, dtype, copy=True)  # the file is only mapped
+        except SafetensorError as error:
+            raise ValueError(f"{shard} of {files.name} is damaged: {error}") from None
+    return weights
+
+
+def _shards(files: Files) -> list[str]:
+    if files.find(_WEIGHTS):
+        return [_WEIGHTS]
+    if not files.find(_INDEX):
+        raise FileNotFoundError(f"{files.name} has no {_WEIGHTS} and no {_INDEX}; other formats are not read")
+    places = files.json(_INDEX).get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(shard, str) for shard in places.values()):
+        raise ValueError(f"{_INDEX} of {files.name} has no weight_map from tensors to files")
+    return sorted(set(places.values()))
+
+
+def _check_weights(found: dict[str, Tensor], wanted: dict[str, Tensor], files: Files) -> None:
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    for name, x in found.items():
+        if name not in wanted:
+            faults.append(f"{name} is no part of such a model")
+        elif x.shape != wanted[name].shape:
+            faults.append(f"{name} is {tuple(x.shape)}, not {tuple(wanted[name].shape)}")
+    if faults:
+        more = f"; and {len(faults) - 3} more" if len(faults) > 3 else ""
+        raise ValueError(f"the weights of {files.name} do not fit its config.json: {'; '.join(faults[:3])}{more}")
+
+
+def _tokenizer(files: Files) -> Any:
+    if (path := files.find("tokenizer.json")) is None:
+        return None
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception as error:  # it raises nothing narrower
+        raise ValueError(f"tokenizer.json of {files.name} is damaged: {error}") from None
+    tokenizer.no_truncation()  # the file can hold the settings of whoever saved it
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _stop_tokens(saved: dict[str, Any], files: Files) -> tuple[int, ...]:
+    if files.find("generation_config.json"):
+        saved = saved | {k: v for k, v in files.json("generation_config.json").items() if v is not None}
+    stop = saved.get("eos_token_id")
+    return () if stop is None else tuple(stop) if isinstance(stop, list) else (stop,)

@@ -1,0 +1,37 @@
+"""The ops that the model is handed. Each asks, at every call, which back end is in use."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .. import _boundary
+from .._attention import attention, flash_attn_with_kvcache
+from .._backend import plugged_in
+from .._checks import autocast
+from .._rowwise import rms_norm, rotate, swiglu
+from ..refimpl.llama import Mask, Ops, Tables
+
+
+@dataclass(frozen=True, eq=False)
+class Spans(Mask):
+    """For a step whose shapes never change: k and v are a whole cache, and the device knows which rows are in use."""
+
+    starts: Tensor  # int32 (B,)
+    stops: Tensor
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
+    if isinstance(mask, Spans):
+        by_token = (x.transpose(1, 2) for x in (q, k, v))
+        return flash_attn_with_kvcache(*by_token, cache_seqlens=mask.stops, cache_leftpad=mask.starts).transpose(1, 2)  # type: ignore[misc,no-any-return]
+    if backend := plugged_in("attention"):
+        q, k, v = autocast(q, k, v)
+        return _boundary.attention(backend, q, k, v, _boundary.Rule(right=0, mask=mask.keep), q.shape[3] ** -0.5, mask)
+    return attention(q, k, v, causal=True, mask=mask.keep)
+
+
+def _rope(x: Tensor, tables: Tables, positions: Tensor | None) -> Tensor:
+    return rotate(x, tables.cos, tables.sin, positions, interleaved=False, owner=tables)
+
+
+OPS = Ops(_attention, _rope, rms_norm, swiglu)

@@ -1,0 +1,81 @@
+"""A step of decoding as a CUDA graph. Launched from Python, its few hundred tiny kernels leave the GPU mostly idle.
+
+A graph repeats the same launches on the same memory. So the cache's length moves from the host to the device, and
+attention is given the whole cache and told there which part is in use.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._attention import why_no_decoding_kernel
+from .._backend import wanted
+from .._checks import is_watched, under_autocast
+from ..refimpl.llama import KVCache, Places
+from ..refimpl.rope import Dynamic
+from ._ops import Spans
+
+
+def can_replay(model: nn.Module, cache: KVCache) -> bool:
+    """Whether a graph would do just what the model's forward does. A hook, for one, would not be called."""
+    k, keep = cache.k[0], cache.keep
+    if not k.is_cuda or wanted() not in (("auto", None), ("cuda", None)) or why_no_decoding_kernel(k.transpose(1, 2)):
+        return False
+    hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    if hooked or any(part._forward_hooks or part._forward_pre_hooks for part in model.modules()):
+        return False
+    if is_watched(k) or under_autocast(k.device) or isinstance(cache.config.rope_scaling, Dynamic):
+        return False
+    return not (keep[:, :-1] & ~keep[:, 1:]).any()  # all the padding is on the left
+
+
+class CacheOnDevice:
+    """Stands in for a `KVCache` that is padded only on the left, a token at a time. It writes to that cache's rows."""
+
+    def __init__(self, cache: KVCache) -> None:
+        self.cache, self.starts = cache, (~cache.keep).sum(dim=1, dtype=torch.int32)
+        self.column = torch.full((1,), cache.length, device=cache.keep.device)
+
+    def locate(self, new: int, keep: None) -> Places:
+        stops = (self.column + 1).int().expand_as(self.starts)
+        return Places(self.cache.tables, (self.column - self.starts)[:, None], Spans(None, self.starts, stops))
+
+    def append(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cache.k[layer].index_copy_(2, self.column, k), self.cache.v[layer].index_copy_(2, self.column, v)
+
+    def advance(self, new: int) -> None:
+        self.column += new
+
+
+class Replay:
+    """`forward(token, cache=cache)`. The first call runs it and records it, and later ones replay the record."""
+
+    def __init__(self, forward: Callable[..., Tensor], cache: KVCache) -> None:
+        self._forward, self._cache = forward, CacheOnDevice(cache)
+        self._graph: Any = None
+
+    def __call__(self, token: Tensor) -> Tensor:
+        """The logits are overwritten by the next call."""
+        with torch.cuda.device(token.device):
+            if self._graph is None:
+                return self._record(token)
+            self._token.copy_(token)
+            self._graph.replay()
+            return self._logits
+
+    def _record(self, token: Tensor) -> Tensor:
+        logits = self._forward(token, cache=self._cache)  # nothing may be compiled or loaded during a capture
+        self._token, graph = token.clone(), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=_capture_stream(token.device), capture_error_mode="thread_local"):
+            self._logits = self._forward(self._token, cache=self._cache)
+        self._graph = graph
+        return logits
+
+
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has met."""
+    return torch.cuda.Stream(device)

@@ -1,0 +1,25 @@
+"""Llama in pure PyTorch. The model takes its hot ops as an argument, and knows nothing of devices or back ends."""
+
+from .cache import KVCache
+from .config import Config
+from .cost import layer_costs
+from .generation import log_likelihood, next_tokens, sample
+from .model import Llama
+from .ops import Ops, plain_rms_norm, plain_swiglu
+from .places import Mask, Places, Tables
+
+__all__ = [
+    "Config",
+    "KVCache",
+    "Llama",
+    "Mask",
+    "Ops",
+    "Places",
+    "Tables",
+    "layer_costs",
+    "log_likelihood",
+    "next_tokens",
+    "plain_rms_norm",
+    "plain_swiglu",
+    "sample",
+]
