@@ -41,7 +41,7 @@ def check_cache(cache: KVCache, config: Config, ids: Tensor, embeddings: Tensor)
     """It belongs to such a model, and has room for these tokens."""
     if not isinstance(cache, KVCache):
         raise TypeError(f"cache must come from the model's new_cache, got {type(cache).__name__}")
-    (batch, capacity), k = cache.keep.shape, cache.k[0]
+    batch, _, capacity, _ = (k := cache.k[0]).shape
     if (cache.config, k.dtype, k.device) != (config, embeddings.dtype, embeddings.device):
         raise ValueError(f"the cache was made for another model, dtype or device: it is {k.dtype}, on {k.device}")
     if ids.shape[0] != batch:

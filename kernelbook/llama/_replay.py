@@ -29,15 +29,16 @@ def can_replay(model: nn.Module, cache: KVCache) -> bool:
         return False
     if is_watched(k) or under_autocast(k.device) or isinstance(cache.config.rope_scaling, Dynamic):
         return False
-    return not (keep[:, :-1] & ~keep[:, 1:]).any()  # all the padding is on the left
+    return keep is None or not (keep[:, :-1] & ~keep[:, 1:]).any()  # all the padding is on the left
 
 
 class CacheOnDevice:
     """Stands in for a `KVCache` that is padded only on the left, a token at a time. It writes to that cache's rows."""
 
     def __init__(self, cache: KVCache) -> None:
-        self.cache, self.starts = cache, (~cache.keep).sum(dim=1, dtype=torch.int32)
-        self.column = torch.full((1,), cache.length, device=cache.keep.device)
+        self.cache, self.column = cache, torch.full((1,), cache.length, device=cache.k[0].device)
+        none = self.column.new_zeros(len(cache.k[0]))
+        self.starts = (none if cache.keep is None else (~cache.keep).sum(dim=1)).int()
 
     def locate(self, new: int, keep: None) -> Places:
         stops = (self.column + 1).int().expand_as(self.starts)
@@ -46,7 +47,7 @@ class CacheOnDevice:
     def append(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self.cache.k[layer].index_copy_(2, self.column, k), self.cache.v[layer].index_copy_(2, self.column, v)
 
-    def advance(self, new: int) -> None:
+    def advance(self, new: int, mask: Spans) -> None:
         self.column += new
 
 

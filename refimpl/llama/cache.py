@@ -14,22 +14,24 @@ class KVCache:
     def __init__(self, config: Config, batch: int, capacity: int, like: Tensor) -> None:
         shape = batch, config.kv_heads, capacity, config.head_size
         self.k, self.v = ([like.new_zeros(shape) for _ in range(config.layers)] for _ in "kv")
-        self.keep = like.new_ones((batch, capacity), dtype=torch.bool)
         self.config, self.tables = config, Tables.of(config, capacity, like)
-        self.length, self.padded = 0, False
+        self.length = 0
+        self.keep: Tensor | None = None  # (B, length), once there has been padding
 
     def locate(self, new: int, keep: Tensor | None) -> Places:
         """The places of the next `new` tokens. `keep` marks the padding among them, or among all the tokens."""
-        stop = self.length + new
-        if isinstance(self.config.rope_scaling, Dynamic):  # the keys in the cache stay as they were turned
-            self.tables = Tables.of(self.config, stop, self.k[0])
-        self.keep[:, self.length : stop] = True
+        like, stop = self.k[0], self.length + new
+        dynamic = isinstance(self.config.rope_scaling, Dynamic)  # even so, cached keys stay as they were turned
+        tables = Tables.of(self.config, stop, like) if dynamic else self.tables
+        if keep is None and self.keep is None:
+            positions = torch.arange(self.length, stop, device=like.device)
+            return Places(tables, positions.expand(len(like), new), Mask(None))
+        whole = like.new_ones((len(like), stop), dtype=torch.bool)
+        if self.keep is not None:
+            whole[:, : self.length] = self.keep
         if keep is not None:
-            self.keep[:, stop - keep.shape[1] : stop], self.padded = keep, True
-        if self.padded:
-            return Places.among(self.tables, self.keep[:, :stop], new)
-        positions = torch.arange(self.length, stop, device=self.keep.device)
-        return Places(self.tables, positions.expand(len(self.keep), new), Mask(None))
+            whole[:, stop - keep.shape[1] :] = keep
+        return Places.among(tables, whole, new)
 
     def append(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """Store a layer's new k and v, (B, Hk, S, D). Returns all that it then holds."""
@@ -37,6 +39,6 @@ class KVCache:
         self.k[layer][:, :, start:stop], self.v[layer][:, :, start:stop] = k, v
         return self.k[layer][:, :, :stop], self.v[layer][:, :, :stop]
 
-    def advance(self, new: int) -> None:
-        """Count the new tokens. This comes last, so that a pass that fails can be tried again."""
-        self.length += new
+    def advance(self, new: int, mask: Mask) -> None:
+        """Count the new tokens. This comes last, so that a pass that fails leaves the cache as it was."""
+        self.length, self.keep = self.length + new, None if mask.keep is None else mask.keep[:, 0, 0]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+_COLD = 1e-20  # a lower temperature is as good as 0, and its reciprocal could overflow
 _PIECE = 512  # tokens scored at once, which bounds the memory for their logits and attention scores
 
 
@@ -13,7 +14,7 @@ def sample(logits: Tensor, temperature: float, top_p: float, generator: torch.Ge
 
     Otherwise it draws from the likeliest tokens whose probabilities first add up to `top_p`.
     """
-    if temperature == 0:
+    if temperature < _COLD:
         return logits.argmax(dim=-1, keepdim=True)
     logits, tokens = logits.float().sort(dim=-1, descending=True)
     p = torch.softmax((logits - logits[:, :1]) / temperature, dim=-1)

@@ -104,5 +104,5 @@ class Llama(nn.Module):
         x = self.norm(x[:, -1:] if last_only else x)
         logits = nn.functional.linear(x, self.embed_tokens.weight) if self.lm_head is None else self.lm_head(x)
         if cache is not None:
-            cache.advance(new)
+            cache.advance(new, places.mask)
         return logits

@@ -20,7 +20,7 @@ class Scaling:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if value is None or isinstance(value, bool):
+            if name == "whole_pairs" or (name == "attention_factor" and value is None):
                 continue
             if not isinstance(value, int | float) or not 0 < value < math.inf:
                 raise ValueError(f"{type(self).__name__} scaling needs a positive number for {name}, got {value!r}")

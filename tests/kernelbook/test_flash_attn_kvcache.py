@@ -1,5 +1,6 @@
 """`flash_attn_with_kvcache` at the front door: what it refuses, and how it lives with the rest of PyTorch."""
 
+import itertools
 import math
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import kernelbook as kb
 from tests.attention_parity import on_backends
 from tests.decoding import Scene, assert_same
+from tests.llamas import rope_oracle
 
 pytestmark = pytest.mark.usefixtures("quick_simulator")
 everywhere = on_backends("split_keys", "plain")
@@ -46,7 +48,10 @@ def halves(*shape):
         ({"v": None}, ValueError, "together"),
         ({"v": halves(2, 1, 2, 32)}, ValueError, "k and v must both have shape"),
         ({"k": torch.zeros(2, 2, 2, 32)}, TypeError, "k must have the cache's dtype"),
-        ({"rotary_cos": halves(24, 16)}, kb.Unsupported, "rotary_cos"),
+        ({"rotary_cos": halves(24, 16)}, ValueError, "rotary_cos and rotary_sin must be given together"),
+        ({"rotary_cos": halves(18, 16), "rotary_sin": halves(18, 16)}, ValueError, "18 positions.* needs 19"),
+        ({"rotary_cos": halves(24, 32), "rotary_sin": halves(24, 32)}, ValueError, "rotary_sin have 32 pairs"),
+        ({"rotary_cos": halves(24, 8), "rotary_sin": halves(24, 8), "k": None, "v": None}, ValueError, "need k and v"),
         ({"num_splits": -1}, ValueError, "num_splits"),
         ({"alibi_slopes": torch.ones(3)}, ValueError, "alibi_slopes"),
     ],
@@ -177,3 +182,39 @@ def test_a_cuda_graph_follows_the_lengths(rung):
         graph.replay()
         outs.append(out.clone())
     scene.assert_right(torch.cat(outs, dim=1), causal=True)
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("options", "how"),
+    [
+        ({"causal": True}, {}),  # interleaved unless told otherwise
+        ({"window_size": (4, 0)}, {"rotary_interleaved": False}),
+        ({}, {"rotary_interleaved": False}),  # with no mask, all the queries stand at the first new position
+    ],
+)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_rotary_turns_q_and_the_new_keys_at_positions_that_count_the_padding(where, options, how, compiled):
+    scene = Scene([5, 17], q_len=3, new=3, page=8, leftpad=[2, 0], device=where.device)
+    # Eighths and quarters turn exactly, so the scene can say to the bit what the cache must hold.
+    cos, sin = torch.randint(-4, 5, (2, 20, 8), generator=torch.Generator().manual_seed(0)).to(where.device) / 4
+    first, steps = scene.arguments["cache_seqlens"][:, None], torch.arange(3, device=where.device)
+    q, k = ((8 * x).round() / 8 for x in (scene.q, scene.arguments["k"]))
+
+    def turned(x, positions):
+        return rope_oracle(x.transpose(1, 2), cos, sin, positions, how.get("rotary_interleaved", True)).transpose(1, 2)
+
+    scene.q, turned_k = turned(q, first + steps * bool(options)), turned(k, first + steps).cpu()
+    for b, i in itertools.product(range(2), range(3)):
+        page, row = divmod(int(first[b]) + i, 8)
+        scene.kv[b][0, i - 3] = scene.after[0, int(scene.arguments["block_table"][b, page]), row] = turned_k[b, i]
+
+    step = kb.flash_attn_with_kvcache
+    step = torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step
+    with where.pinned():
+        out = step(
+            q, *scene.cache.unbind(), **scene.arguments | {"k": k}, rotary_cos=cos, rotary_sin=sin, **options | how
+        )
+    assert kb.last_rung() == (where.backend, where.rung)
+    scene.assert_right(out, **options)
+    torch.compiler.reset()

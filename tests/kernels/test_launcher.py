@@ -8,7 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from kernelbook.kernels.launcher import Kernel, TensorMap, _cache
+from kernelbook.kernels.language import Strided, cuda
+from kernelbook.kernels.launcher import Kernel, TensorMap, _cache, gpu, planned, prepare
+from kernelbook.kernels.simulator import Settings, Simulator
 
 ROOT = Path(__file__).parents[2]
 
@@ -68,3 +70,21 @@ def test_which_tensors_the_copy_engine_accepts():
     x = torch.zeros(2, 3, 4, 72, dtype=torch.float16)
     assert all(map(TensorMap.accepts, [x, x.transpose(1, 2), x[..., 8:], x.as_strided((1, 1, 2, 8), (3, 0, 8, 1))]))
     assert not any(map(TensorMap.accepts, [x[..., 1:], x[..., ::2], x[:1].expand(2, -1, -1, -1), x.view(2, 3, 24, 12)]))
+
+
+def add_scaled(x: Strided, factor: float, unused: None, y: Strided) -> None:
+    if cuda.grid(1) < len(x):
+        y[cuda.grid(1)] += factor * x[cuda.grid(1)]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_prepared_launch_takes_other_tensors_and_a_planned_one_other_layouts(device):
+    machine, kernel = gpu(0) if device == "cuda" else Simulator(Settings()), Kernel(add_scaled, 32)
+    x, y = torch.arange(80.0, device=device), torch.zeros(80, device=device)
+    prepare(machine, kernel, 2, x[:40], 3.0, None, y[:40])(x[40:], y[40:])
+    assert torch.equal(y, 3 * x * (x >= 40))
+
+    launch = planned(lambda machine, x, *rest: (kernel, len(x) // 32 + 1))
+    for source, factor in [(x[:40], 2.0), (x[40:], 2.0), (x[::2], 2.0), (x[:40], 5.0), (x, 5.0)]:
+        launch(machine, source, factor, None, y := torch.zeros(len(source), device=device))
+        assert torch.equal(y, factor * source)

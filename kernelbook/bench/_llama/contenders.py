@@ -69,7 +69,7 @@ def theirs(original: Llama, dtype: torch.dtype) -> Contender:
 
     def prefill(ids: Tensor, room: int) -> tuple[Tensor, Step]:
         out = model(ids, use_cache=True, logits_to_keep=1)
-        cache = {keyword: out.get(keyword, out.get("past_key_values"))}
+        cache = {keyword: getattr(out, keyword)}
         return out.logits, lambda token: model(token, use_cache=True, **cache).logits
 
     def generate(ids: Tensor, count: int) -> Any:
