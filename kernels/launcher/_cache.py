@@ -16,6 +16,7 @@ from ._compiler import Compiled, compile_kernel
 from ._kernel import Kernel
 
 _KERNELS = Path(__file__).resolve().parent.parent
+GENERATED = "<generated kernel "  # begins the file name of source that the package wrote. A hash of the text follows.
 
 
 def cache_folder() -> Path:
@@ -27,9 +28,11 @@ def cache_folder() -> Path:
 
 def compiled(kernel: Kernel, signature: tuple[Any, ...], capability: tuple[int, int]) -> Compiled:
     """The kernel's machine code, from the cache if it is there. A damaged entry is compiled again."""
-    if not Path(kernel.function.__code__.co_filename).resolve().is_relative_to(_KERNELS):
+    file = kernel.function.__code__.co_filename
+    if not file.startswith(GENERATED) and not Path(file).resolve().is_relative_to(_KERNELS):
         return compile_kernel(kernel, signature, capability)  # we cannot tell what someone else's kernel depends on
     key = [_package_digest(), *_fingerprint(kernel.function), kernel.block, kernel.blocks_per_sm, signature, capability]
+    key += [file] if file.startswith(GENERATED) else []
     path = cache_folder() / f"{kernel.function.__name__}-{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.zip"
     try:
         with zipfile.ZipFile(path) as entry:  # a zip, for its checksums

@@ -1,0 +1,68 @@
+"""One capture: a trace, the program made from it, and the test of whether it holds for a call."""
+
+import functools
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import passes
+from .effects import Effects
+from .frozen import Frozen
+from .inputs import Call, differences, is_sharded
+from .program import Program
+from .replay import Replays
+from .rewrite import copy_of
+from .trace import trace
+
+_ON_ANY_TENSOR = ("dead_code", "common_subexpressions")  # the others need a tensor's own memory
+
+
+class Capture:
+    """Raises CaptureError."""
+
+    def __init__(self, function: Callable[..., Any], call: Call, names: Collection[str], hot: passes.HotOps) -> None:
+        self._kind, self._names = call.kind, call.names(function)
+        self.traced, self.guards, self._state, self.nest = trace(function, call)
+        named = [(node.meta["name"], node.meta["weight"]) for node in self.traced.nodes if "weight" in node.meta]
+        self.weights = [w for _, w in named]
+        self.sharded = any(map(is_sharded, (*call.tensors, *self.weights)))
+        # A weight keeps its identity through `module.half()` or `w.data = ...`, so we note what it was a view of.
+        self._plain = [(name, w) for name, w in named if not is_sharded(w) and not w.is_meta]
+        self._now, self._then = [w for _, w in self._plain], [w.detach() for _, w in self._plain]
+
+        graph = copy_of(self.traced)
+        with torch.no_grad():
+            self.changes = passes.apply(graph, [x for x in names if not self.sharded or x in _ON_ANY_TENSOR], hot)
+        self.program, self.frozen = Program(graph), Frozen(graph)
+        self.writes_an_input = Effects(self.traced).writes_an_input
+
+    @functools.cached_property
+    def replays(self) -> Replays:
+        """The same program, run through CUDA graphs."""
+        return Replays(self.program, self.sharded)
+
+    def failure(self, call: Call, sizes: tuple[Any, ...]) -> str | None:
+        """Why this capture does not hold for a call, or None if it does."""
+        if call.kind != self._kind:
+            return next(differences(self._kind, call.kind, self._names))
+        if reason := self.guards.failure(sizes):
+            return reason
+        if place := self._state.change() or self.moved_weight():
+            return f"{place} has changed"
+        return None
+
+    def moved_weight(self) -> str | None:
+        """The name of a weight that has been given other memory, or another shape or dtype."""
+        try:
+            if all(map(Tensor.is_set_to, self._now, self._then)):
+                return None
+        except (RuntimeError, NotImplementedError):  # it is on another device now
+            pass
+        pairs = zip(self._plain, self._then, strict=True)
+        return next((name for (name, w), old in pairs if _place(w) != _place(old)), None)
+
+
+def _place(w: Tensor) -> tuple[Any, ...]:
+    return w.untyped_storage(), w.storage_offset(), w.shape, w.stride(), w.dtype

@@ -1,0 +1,158 @@
+"""What an op does besides computing its result: which storages it may share, and which it writes.
+
+A graph looks like algebra, but `y = x.view(4)` and `y.mul_(0)` change x. Every pass asks here before it deletes, merges
+or moves an op. Where we cannot be sure, the answer is the one that forbids it.
+"""
+
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._ops import OpOverload
+
+# PyTorch builds some ops out of others, and such an op may hand back its input without saying so. These never do.
+_ALWAYS_NEW = frozenset(
+    "linear matmul conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm layer_norm "
+    "group_norm rms_norm softmax log_softmax scaled_dot_product_attention max_pool2d adaptive_avg_pool2d where "
+    "upsample_nearest2d upsample_bilinear2d square relu6 clip concat".split()
+)
+_INPUTS = "the storage of every input"
+_CASTS = ("to", "type_as")
+_DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
+
+
+def name_of(node: fx.Node) -> str:
+    """The op's name without its overload, such as "add_"."""
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def aten_name(node: Any) -> str:
+    """The same for one of PyTorch's own ops, and "" for anything else."""
+    target = getattr(node, "target", None)
+    return name_of(node) if isinstance(target, OpOverload) and target.namespace == "aten" else ""
+
+
+def arguments(node: fx.Node) -> dict[str, Any]:
+    """An op's arguments by name, with its defaults."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((argument.name for argument in schema), node.args, strict=False)) | dict(node.kwargs)
+    return {argument.name: given.get(argument.name, argument.default_value) for argument in schema}
+
+
+def nodes_in(value: Any) -> list[fx.Node]:
+    """In order, with repeats."""
+    found: list[fx.Node] = []
+    fx.map_arg(value, found.append)
+    return found
+
+
+def operands(node: fx.Node) -> list[fx.Node]:
+    """The nodes among the arguments."""
+    return nodes_in((node.args, node.kwargs))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """A result is a tensor, a number, or a list of those."""
+    return [x for x in (value if isinstance(value, list | tuple) else [value]) if isinstance(x, Tensor)]
+
+
+def written(node: fx.Node) -> list[fx.Node]:
+    """The operands that the op changes in place."""
+    if not isinstance(node.target, OpOverload):
+        return []
+    given = arguments(node)
+    names = [a.name for a in node.target._schema.arguments if a.alias_info and a.alias_info.is_write]
+    if "running_mean" in given and given.get("training", given.get("use_input_stats", True)):
+        names += ["running_mean", "running_var"]  # the schemas of the normalisations do not admit it
+    return nodes_in([given.get(name) for name in dict.fromkeys(names)])
+
+
+def does_nothing(node: fx.Node) -> bool:
+    """Whether it returns its first argument: dropout that is off, or a cast to the same dtype and device."""
+    if (name := aten_name(node)).rstrip("_") in _DROPOUTS:
+        return arguments(node)["train"] is False or arguments(node)["p"] == 0
+    if name not in _CASTS or arguments(node).get("copy") or arguments(node).get("memory_format"):
+        return False
+    return not _converts(node)
+
+
+def is_pure(node: fx.Node) -> bool:
+    """Whether the result follows from the operands, and is all that the op is for."""
+    if node.op != "call_function":
+        return False
+    if not isinstance(node.target, OpOverload):
+        return True  # arithmetic on sizes, or an op that a pass has made
+    if node.target.namespace != "aten" or not node.target._schema.returns or written(node):
+        return False  # someone else's op, an assertion, or a write
+    if torch.Tag.nondeterministic_seeded in node.target.tags:  # even an unused draw moves the generator on
+        return does_nothing(node) or arguments(node).get("dropout_p") == 0
+    return True
+
+
+def is_new(node: fx.Node) -> bool:
+    """Whether the result is sure to have a storage of its own."""
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    if not isinstance(node.target, OpOverload):
+        return True
+    if not (name := aten_name(node)) or any(place is not None for place in node.meta["shares"]):
+        return False
+    if name in _CASTS:
+        return _converts(node)
+    composite = node.target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    return name in _ALWAYS_NEW or not (composite or any(result.alias_info for result in node.target._schema.returns))
+
+
+def _converts(cast: fx.Node) -> bool:
+    before, after = operands(cast)[0].meta["val"], cast.meta["val"]
+    return (before.dtype, before.device) != (after.dtype, after.device)
+
+
+class Effects:
+    """For a whole graph: the storages that each node may refer to, and what becomes of them."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.storages: dict[fx.Node, set[Hashable]] = {}
+        for node in graph.nodes:
+            self.storages[node] = self._storages_of(node)
+        self._returned = self._union(graph.output_node().all_input_nodes)
+        self._written = self._union([target for node in graph.nodes for target in written(node)])
+        self.writes_an_input = _INPUTS in self._written
+
+    def _storages_of(self, node: fx.Node) -> set[Hashable]:
+        if node.op == "placeholder":
+            # The caller may pass two views of one tensor, or a view of a weight. So all inputs count as one storage.
+            return {node.meta["weight"].untyped_storage() if "weight" in node.meta else _INPUTS}
+        if not tensors_in(node.meta.get("val")):
+            return set()
+        if is_new(node):
+            return {node}
+        is_view = aten_name(node) and any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
+        return {node} | self._union(written(node) or (operands(node)[:1] if is_view else operands(node)))
+
+    def _union(self, nodes: list[fx.Node]) -> set[Hashable]:
+        return set().union(*(self.storages[node] for node in nodes))
+
+    def may_change(self, writer: fx.Node, node: fx.Node) -> bool:
+        """Whether running `writer` may change the values of `node`."""
+        return _overlap(self._union(written(writer)), self.storages[node])
+
+    def is_steady(self, node: fx.Node) -> bool:
+        """Whether nothing in the graph can change its values."""
+        return not self._written or not _overlap(self.storages[node], self._written)
+
+    def is_returned(self, node: fx.Node) -> bool:
+        """Whether the caller may get hold of its storage, and change it later."""
+        return not self.storages[node].isdisjoint(self._returned)
+
+    def is_a_value(self, node: fx.Node) -> bool:
+        """Whether the op may be treated as algebra: it would make no difference when or how often it ran."""
+        return is_pure(node) and all(map(self.is_steady, (node, *node.all_input_nodes))) and not self.is_returned(node)
+
+
+def _overlap(a: set[Hashable], b: set[Hashable]) -> bool:
+    """Whether two sets of storages may have one in common. An input's may be any that the graph did not make."""
+    pairs = ((a, b), (b, a))
+    return not a.isdisjoint(b) or any(_INPUTS in x and any(not isinstance(s, fx.Node) for s in y) for x, y in pairs)

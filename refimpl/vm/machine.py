@@ -1,0 +1,137 @@
+"""The VM: find a capture that holds for the call, or make one, and run it."""
+
+import threading
+import warnings
+from collections.abc import Callable, Collection, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..cost import Cost
+from .capture import Capture
+from .cost import costs
+from .errors import GuardError
+from .guards import Sizes
+from .inputs import Call
+from .memory import Memory, predict
+from .passes import Change, HotOps
+from .program import Program
+
+
+class Machine:
+    """Calls like `function` under `torch.no_grad()`. `backend()` says what else decides how a program is built."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        example: tuple[tuple[Any, ...], dict[str, Any]],
+        hot: HotOps,
+        backend: Callable[[], Hashable],
+        passes: Collection[str],
+        max_captures: int,
+    ) -> None:
+        self._function, self._hot, self._backend = function, hot, backend
+        self._passes, self._max_captures = passes, max_captures
+        self._cache: list[Capture] = []  # the most recently used first
+        self._lock = threading.RLock()
+        self.recapture, self.replay, self.captures = True, False, 0
+        call = Call(*example, backend())
+        self._device = next(iter(call.devices), None)
+        self._find(call)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(args, kwargs, self._backend())
+        capture = self._find(call)
+        tracked = torch.is_grad_enabled() and _tracked(call, capture)
+        with torch.no_grad():
+            capture.frozen.refresh()
+            results = (capture.replays if self.replay else capture.program)(*call.tensors)
+        if self.replay and capture.replays.why_not:
+            warnings.warn(f"the program is interpreted and not replayed: {capture.replays.why_not}", stacklevel=2)
+        return capture.nest(_without_backward(results, call, capture) if tracked else results)
+
+    def _find(self, call: Call) -> Capture:
+        sizes, cache = call.sizes(), self._cache
+        if cache and not (reason := cache[0].failure(call, sizes)):
+            return cache[0]
+        with self._lock:
+            capture = next((c for c in self._cache if not c.failure(call, sizes)), None)
+            if capture is None:
+                if not self.recapture:
+                    raise GuardError(f"the capture does not hold for this call: {reason}")
+                capture = Capture(self._function, call, self._passes, self._hot)
+                self.captures += 1
+                self._cache = [c for c in self._cache if not c.moved_weight()]  # or they would keep the old one alive
+                if len(self._cache) >= self._max_captures:
+                    full = f"the cache of {self._max_captures} captures is full, and drops one. The last one failed"
+                    warnings.warn(f"{full} because {reason}", stacklevel=3)
+            self._cache = [capture, *(c for c in self._cache if c is not capture)][: self._max_captures]
+            return capture
+
+    def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Sizes]:
+        """The program for a call that is not made, and the values of its symbols."""
+        call = Call(args, kwargs, self._backend(), stand_in=self._device)
+        capture = self._find(call)
+        return capture.program, capture.guards.bind(call.sizes())
+
+    def memory(self, /, *args: Any, **kwargs: Any) -> Memory:
+        """The live bytes at each instruction of this call, which is not run. Tensors may be on the meta device."""
+        program, sizes = self._planned(args, kwargs)
+        return predict(program.graph, sizes)
+
+    def costs(self, /, *args: Any, **kwargs: Any) -> list[tuple[str, Cost]]:
+        """The name, FLOPs and bytes of each op of this call, which is not run. Views are left out."""
+        program, sizes = self._planned(args, kwargs)
+        return costs(program.graph, sizes)
+
+    @property
+    def program(self) -> Program:
+        """The instructions of the capture that was used last. It has a length, and prints as a listing."""
+        return self._cache[0].program
+
+    @property
+    def guards(self) -> list[str]:
+        """That capture's conditions on sizes and strides."""
+        return list(self._cache[0].guards)
+
+    @property
+    def changes(self) -> dict[str, Change]:
+        """Its listing before and after each pass."""
+        return {change.name: change for change in self._cache[0].changes}
+
+    @property
+    def folded_bytes(self) -> int:
+        """The memory that all captures hold between calls, in tensors computed from the weights."""
+        return sum(folded.bytes for folded in {folded for capture in self._cache for folded in capture.frozen.folded})
+
+    def __repr__(self) -> str:
+        return repr(self.program)
+
+
+def _tracked(call: Call, capture: Capture) -> bool:
+    """Whether eager PyTorch would record this call for a backward pass."""
+    from_inputs = any([x.requires_grad for x in call.tensors])
+    if from_inputs and capture.writes_an_input:
+        raise RuntimeError("the VM has no gradients, so it will not change an input in place when one requires them")
+    return from_inputs or any(w.requires_grad for w in capture.weights)
+
+
+class _NoBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, hidden: list[Tensor]) -> Tensor:
+        return hidden[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("the VM is for inference, and has no gradients: train the module itself, or detach this")
+
+
+def _without_backward(results: tuple[Any, ...], call: Call, capture: Capture) -> tuple[Any, ...]:
+    """A result with no history would drop out of a sum of losses in silence. These raise in `backward`."""
+    anchor = torch.empty(0, device="cpu", requires_grad=True)
+    new = {id(x): x for x in (*call.tensors, *capture.weights)}
+    for x in results:
+        if isinstance(x, Tensor) and id(x) not in new and (x.is_floating_point() or x.is_complex()):
+            new[id(x)] = _NoBackward.apply(anchor, [x])
+    return tuple(new.get(id(x), x) for x in results)

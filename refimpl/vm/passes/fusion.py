@@ -1,0 +1,111 @@
+"""Run a chain of elementwise ops as one kernel, which keeps the values between them in registers.
+
+    before                          after
+    a = mul(x, @scale)
+    b = add(a, y)
+    c = relu_(b)
+    d = to(c, float16)              d = fused[mul add relu cast](x, @scale, y)
+
+The four kernels read five tensors and write four. The fused one reads two and writes one.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..effects import Effects, arguments, aten_name, is_new, written
+from ..frozen import freeze
+from ..guards import expression
+from ..rewrite import erase_unused, insert
+from .chains import Chain, Launcher, elementwise
+from .constant_folding import is_frozen
+
+_MAX_STEPS, _MAX_INPUTS = 32, 12  # longer chains are cut, or registers and compile time would run out
+
+
+def fuse_elementwise(graph: fx.Graph, launcher: Launcher) -> None:
+    """From the end, so that each chain grows back from its result."""
+    _expose_biases(graph)
+    effects, writers = Effects(graph), [node for node in graph.nodes if written(node)]
+    chains, taken = [], set[fx.Node]()
+    for last in reversed(graph.nodes):
+        if last not in taken and _can_join(last) and len(members := _grow(last, effects, writers)) > 1:
+            chains.append(members)
+            taken.update(members)
+    for members in chains:
+        _fuse(members, launcher)
+
+
+def _grow(last: fx.Node, effects: Effects, writers: list[fx.Node]) -> list[fx.Node]:
+    """An op joins if only the chain reads it, and if it can wait until the chain's end."""
+    members, candidates = [last], set(last.all_input_nodes)
+    while candidates and len(members) < _MAX_STEPS:
+        candidates.remove(node := max(candidates))
+        if _can_join(node) and set(node.users) <= set(members) and len(_inputs([node, *members])) <= _MAX_INPUTS:
+            between = [w for w in writers if node < w < last and w not in members]
+            if not any(effects.may_change(w, x) for w in between for x in node.all_input_nodes):
+                members.insert(0, node)
+                candidates.update(node.all_input_nodes)
+    return members
+
+
+def _can_join(node: fx.Node) -> bool:
+    """An in-place op is as good as any other if nobody else can see the tensor that it changes."""
+    return elementwise(node) is not None and all(_is_private(target, [node]) for target in written(node))
+
+
+def _is_private(node: fx.Node, users: list[fx.Node]) -> bool:
+    """Whether only these ops can reach its storage."""
+    while set(node.users) <= set(users):
+        if is_new(node) or len(targets := written(node)) != 1 or targets[0] is not node.args[0]:
+            return is_new(node)
+        node, users = targets[0], [node]
+    return False
+
+
+def _inputs(members: list[fx.Node]) -> list[fx.Node]:
+    read = (x for node in members for x in (elementwise(node) or ()) if isinstance(x, fx.Node))
+    return [
+        x for x in dict.fromkeys([*read, *(x for node in members for x in node.all_input_nodes)]) if x not in members
+    ]
+
+
+def _fuse(members: list[fx.Node], launcher: Launcher) -> None:
+    last, inputs = members[-1], _inputs(members)
+    chain, result = Chain(members, inputs), last.meta["val"]
+    spare = (i for i, x in enumerate(inputs) if _is_private(x, members) and _layout(x.meta["val"]) == _layout(result))
+    overwritten = next(spare, None)
+    if kernel := launcher(chain, result.device, overwritten):
+        node = insert(last, kernel, inputs, shares=[overwritten])
+    else:
+        node = insert(last, chain.unfused, inputs, unfused=chain.program.graph)
+        if all(written(member) and member.args[0] in (inputs[0], *members) for member in members):
+            node.meta["shares"] = [0]
+    label = f"fused[{' '.join(step.op for step in chain.steps)}]"
+    node.meta |= {"label": label, "chain": chain, "parts": chain.program.graph, "autocast": ()}
+    last.replace_all_uses_with(node)
+    for member in reversed(members):
+        member.graph.erase_node(member)
+
+
+def _layout(x: Any) -> tuple[Any, ...]:
+    return x.dtype, *map(expression, (*x.shape, *x.stride()))
+
+
+def _expose_biases(graph: fx.Graph) -> None:
+    """cuDNN's convolution has no bias: PyTorch adds it with a second kernel. As an op of its own, it can join a chain."""
+    effects = Effects(graph)
+    for conv in [node for node in graph.nodes if aten_name(node) in ("conv1d", "conv2d", "conv3d")]:
+        x, w, bias, *geometry = arguments(conv).values()
+        result, (user, *others) = conv.meta["val"], conv.users or [conv]
+        if bias is None or others or not result.is_cuda or not _can_join(user):
+            continue
+        if is_frozen(bias, effects) and bias.meta["val"].dtype == result.dtype:
+            shape = [-1] + [1] * (w.meta["val"].ndim - 2)
+            name, column = bias.meta["name"], bias.meta["val"].view(shape)
+            view = insert(conv, torch.ops.aten.view.default, (bias, shape), name=name, val=column, shares=[0])
+            plain = insert(conv, conv.target, (x, w, None, *geometry), name=f"{conv.meta['name']}.unbiased")
+            conv.replace_all_uses_with(insert(conv, torch.ops.aten.add_.Tensor, (plain, view), shares=[0]))
+            erase_unused(conv)
+            freeze(view)

@@ -1,0 +1,209 @@
+"""The Python objects that a function can read, and whether any has changed.
+
+A trace sees `self.scale` as the number that it was, and `if self.training` as the branch that was taken. So we note
+every place that can be reached from the function, and what it holds: attributes, containers, closures, and the globals
+that the user's code names. The globals of installed libraries are taken to be fixed.
+"""
+
+import argparse
+import collections
+import dis
+import functools
+import operator
+import random
+import sys
+import sysconfig
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .inputs import PLAIN
+
+_MISSING = object()
+_MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+_MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+_UNREAD = set(vars(torch.nn.Module())) - {"training"}  # bookkeeping, and the parts above, which are watched inside
+_Children = Iterable[tuple[str, Any]]
+
+
+class Probe(NamedTuple):
+    """A place that is not an entry of a dict: how to read it, how to put it back, and what it held."""
+
+    name: str
+    read: Callable[[], list[Any]]
+    write: Callable[[list[Any]], Any] | None
+    held: list[Any]
+
+
+class State:
+    """All that can be reached from `function`, as it is now. `tensors` are its weights, with their names."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.tensors: list[tuple[str, Tensor]] = []
+        self._probes: list[Probe] = []
+        self._entries: list[tuple[dict[Any, Any], Any, Any, str]] = []  # dict, key, value, name
+        self._whole: list[tuple[dict[Any, Any], set[Any], str]] = []  # dicts that must gain no key either
+        self._root = function
+        hooks = [(f"nn.Module.{name}", getattr(torch.nn.modules.module, f"_global{name}")) for name in _MODULE_HOOKS]
+        queue, seen = collections.deque([("", function), *hooks]), {}
+        while queue:
+            name, x = queue.popleft()
+            if id(x) not in seen and not isinstance(x, PLAIN):
+                seen[id(x)] = x
+                queue.extend(self._visit(name, x))
+        # In columns, so that a large model's thousands of entries are checked without a Python loop.
+        self._owners, self._keys, self._values = ([entry[i] for entry in self._entries] for i in range(3))
+        self._dicts = [owner for owner, _, _ in self._whole]
+        self._lengths, self._missing = list(map(len, self._dicts)), [_MISSING] * len(self._keys)
+
+    def change(self) -> str | None:
+        """The name of something that has changed, or None."""
+        now = map(dict.get, self._owners, self._keys, self._missing)
+        if not all(map(operator.is_, now, self._values)):
+            for owner, key, value, name in self._entries:
+                if not _same(dict.get(owner, key, _MISSING), value):
+                    return name
+        if list(map(len, self._dicts)) != self._lengths:
+            owner, keys, name = next(whole for whole in self._whole if len(whole[0]) != len(whole[1]))
+            return f"{name or 'the module'} (at {', '.join(map(repr, owner.keys() ^ keys))})"
+        for name, read, _, held in self._probes:
+            if len(items := read()) != len(held) or not all(map(_same, items, held)):
+                return name
+        return None
+
+    def restore(self, only: Callable[[Any, Any], bool] | None = None) -> None:
+        """Undo the changes, or those for which `only(new, old)` is true."""
+        for owner, key, value, _ in self._entries:
+            if (now := dict.get(owner, key, _MISSING)) is not value and (not only or only(now, value)):
+                owner.pop(key) if value is _MISSING else owner.update({key: value})
+        for owner, keys, _ in () if only else self._whole:
+            for key in owner.keys() - keys:
+                del owner[key]
+        for _, read, write, held in self._probes:
+            changed = [(now, value) for now, value in zip(read(), held, strict=False) if now is not value]
+            if write and (changed or len(read()) != len(held)):
+                if not only or (len(read()) == len(held) and all(only(*pair) for pair in changed)):
+                    write(held)
+
+    def _visit(self, name: str, x: Any) -> Iterator[tuple[str, Any]]:
+        """Watch the places in x, and yield what they hold."""
+        dot = f"{name}." if name else ""
+        if isinstance(x, Tensor):
+            self.tensors.append((name, x))
+        elif isinstance(x, dict):
+            yield from self._watch(x, x, lambda key: f"{name}[{key!r}]", whole=name)
+        elif isinstance(x, tuple | frozenset):
+            yield from ((f"{name}[{i}]", item) for i, item in enumerate(x))
+        elif isinstance(x, list | set | collections.deque):
+            yield from self._probe(name, lambda: list(x), functools.partial(_refill, x))
+        elif isinstance(x, np.ndarray):
+            self._probe(name, lambda: [x.shape, x.dtype.str, x.tobytes()], None)
+        elif isinstance(x, MethodType | functools.partial | property | staticmethod | classmethod):
+            parts = ("__self__", "__func__", "func", "args", "keywords", "fget")
+            yield from ((name, getattr(x, part, None)) for part in parts)
+        elif isinstance(x, FunctionType):
+            yield from self._visit_function(x)
+        elif isinstance(x, type) and _is_users(x.__module__):
+            own = [key for key in vars(x) if not key.startswith(("__", "_abc_")) or key in ("__call__", "__getattr__")]
+            for key in own:
+                yield from self._attribute(f"{x.__name__}.{key}", x, key, lambda x, key, _: vars(x).get(key))
+            yield from ((name, base) for base in x.__bases__)
+        elif isinstance(x, random.Random | np.random.Generator | np.random.RandomState):
+            self._probe(f"the random generator {name}", lambda: [repr(generator_state(x))], None)
+        elif isinstance(x, torch.nn.Module):
+            yield from self._watch(vars(x), vars(x).keys() - _UNREAD, dot.__add__, whole=name)
+            for part in _MODULE_PARTS:
+                yield from self._watch(vars(x)[part], vars(x)[part], dot.__add__, whole=name)
+            yield from ((dot + hooks, vars(x)[hooks]) for hooks in _MODULE_HOOKS)
+        elif not isinstance(x, type | ModuleType) and _holds_settings(x):
+            if isinstance(attributes := getattr(x, "__dict__", None), dict):
+                yield from self._watch(attributes, attributes, dot.__add__, whole=name)
+            for key in (key for kind in type(x).__mro__ for key in vars(kind).get("__slots__", ())):
+                if not key.startswith("__"):
+                    yield from self._attribute(dot + key, x, key, getattr)
+        yield name, type(x)
+
+    def _visit_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        code = function.__code__
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            yield from self._attribute(name, cell, "cell_contents", _cell_contents)
+        if function is self._root or _is_users(function.__globals__.get("__name__")):
+            yield f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
+            global_names, all_names = _names_in(code)
+            for name, value in self._watch(function.__globals__, global_names, str):
+                yield name, value
+                if isinstance(value, ModuleType) and _is_users(value.__name__):
+                    yield from self._watch(vars(value), all_names & vars(value).keys(), f"{name}.".__add__)
+
+    def _watch(
+        self, owner: dict[Any, Any], keys: Iterable[Any], name: Callable[[Any], str], whole: str | None = None
+    ) -> _Children:
+        ordered = sorted(keys, key=str) if isinstance(keys, set | frozenset) else keys
+        entries = [(owner, key, dict.get(owner, key, _MISSING), name(key)) for key in ordered]
+        self._entries += entries
+        if whole is not None:
+            self._whole.append((owner, set(owner), whole))
+        return [(path, value) for _, _, value, path in entries]
+
+    def _probe(self, name: str, read: Callable[[], list[Any]], write: Callable[[list[Any]], Any] | None) -> _Children:
+        self._probes.append(probe := Probe(name, read, write, read()))
+        return [(f"{name}[{i}]", item) for i, item in enumerate(probe.held)]
+
+    def _attribute(self, name: str, owner: Any, key: str, get: Callable[[Any, str, None], Any]) -> _Children:
+        self._probe(name, lambda: [get(owner, key, None)], lambda held: setattr(owner, key, held[0]))
+        return [(name, get(owner, key, None))]
+
+
+def generator_state(generator: Any) -> Any:
+    """The state of one of Python's or NumPy's random generators."""
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+def _same(a: Any, b: Any) -> bool:
+    if type(a) is tuple and type(b) is tuple and a is not b:
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (
+        type(a) is type(b) and isinstance(a, PLAIN) and (a == b if type(a) is bytes else repr(a) == repr(b))
+    )
+
+
+def _refill(container: Any, items: list[Any]) -> None:
+    container.clear()
+    container.update(items) if isinstance(container, set) else container.extend(items)
+
+
+def _cell_contents(cell: CellType, key: str, default: None) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return default
+
+
+def _holds_settings(x: Any) -> bool:
+    """Loggers, locks and the like change all the time, and decide no result."""
+    library = (type(x).__module__ or "").partition(".")[0]
+    return isinstance(x, SimpleNamespace | argparse.Namespace) or library not in sys.stdlib_module_names
+
+
+def _is_users(module: str | None) -> bool:
+    """Whether a module is a script, a notebook or the like, and not an installed library."""
+    if (library := (module or "").partition(".")[0]) in sys.stdlib_module_names or library == "kernelbook":
+        return False
+    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
+    return module == "__main__" or not (
+        "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that the code and its inner functions use, and all their names, those of attributes included."""
+    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    used = frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
+    return used.union(*(names for names, _ in inner)), frozenset(code.co_names).union(*(names for _, names in inner))
