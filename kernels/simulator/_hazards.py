@@ -16,7 +16,6 @@ from ._pages import Pages
 READ, WRITE, ATOMIC = "reads", "writes", "atomically updates"
 _WRITER, _READERS, _UPDATERS = 0, (1, 2), (3, 4)
 _CONFLICTS = {READ: (_WRITER, *_UPDATERS), ATOMIC: (_WRITER, *_READERS), WRITE: (_WRITER, *_READERS, *_UPDATERS)}
-_PEERS: dict[str, tuple[int, ...]] = {READ: _READERS, ATOMIC: _UPDATERS, WRITE: ()}  # no conflict, but they compete
 _DID = ("wrote", "read", "read", "atomically updated", "atomically updated")
 
 # An access is remembered as one integer: actor + 1, then time, then site. 0 is no access.
@@ -64,15 +63,14 @@ class Hazards:
             raise Misstep("limit", "has more accesses or barriers than the checks can number: use checks=False")
         records = (actors + 1) << _SITE_BITS + _TIME_BITS | (ordering.now << _SITE_BITS | site)
 
-        conflicts = [row for row in _CONFLICTS[access.verb] if row in in_use]
-        rows = [*conflicts, *_PEERS[access.verb]]
-        earlier = np.array([table[row][slots] for row in rows], np.int64).reshape(len(rows), len(slots))
-        ordered = self._ordered(earlier, rows, access)
-        for i, row in enumerate(conflicts):
-            if np.count_nonzero(ordered[i]) < len(slots):
-                raise self._race(access, ~ordered[i], earlier[i], _DID[row])
+        writers = table[_WRITER][slots]
+        for row in _CONFLICTS[access.verb]:
+            if row in in_use and np.count_nonzero(earlier := writers if row == _WRITER else table[row][slots]):
+                ordered = self._ordered(earlier, row, access)
+                if np.count_nonzero(ordered) < len(slots):
+                    raise self._race(access, ~ordered, earlier, _DID[row])
         if buffer.space == "shared" and access.verb != WRITE:
-            self._check_written(access, table[_WRITER][slots])
+            self._check_written(access, writers)
 
         if access.verb == WRITE:
             for row in in_use - {_WRITER}:
@@ -82,10 +80,9 @@ class Hazards:
             if np.count_nonzero(lost := table[_WRITER][slots] != records):
                 raise self._race(access, lost, table[_WRITER][slots], "wrote")
         else:
-            for row, superseded, extreme in zip(rows[-2:], ordered[-2:], (np.minimum, np.maximum), strict=True):
-                table[row][slots[superseded]] = records[superseded]
-                extreme.at(table[row], slots, records)
-            in_use.update(_PEERS[access.verb])
+            rows = _READERS if access.verb == READ else _UPDATERS
+            self._add_to_extremes(rows, slots, records, access)
+            in_use.update(rows)
 
     def reassign(self, access: Access, actors: np.ndarray) -> None:
         """Remember a store that has been checked as made now, by the actor that `actors` gives for its lane."""
@@ -94,15 +91,22 @@ class Hazards:
         stamp = self._ordering.now << _SITE_BITS | self._sites[access.site]
         history.table[_WRITER][slots] = (actors[access.lanes] + 1) << _SITE_BITS + _TIME_BITS | stamp
 
-    def _ordered(self, records: np.ndarray, rows: list[int], access: Access) -> np.ndarray:
-        """For each of these rows' records, whether it comes before the access."""
-        ordered: np.ndarray = records == 0
-        if np.count_nonzero(ordered) < ordered.size:
-            actor, atomics = _actor(records), [[row in _UPDATERS] for row in rows]
-            ordered |= self._ordering.precedes(actor, _time(records), access.lanes, atomics)
-            if access.engine is not None:
-                ordered |= actor == access.engine
-        return ordered
+    def _add_to_extremes(self, rows: tuple[int, int], slots: np.ndarray, records: np.ndarray, access: Access) -> None:
+        """Keep each cell's lowest and highest record, less those that are ordered before this access."""
+        lowest, highest = (access.buffer.history.table[row] for row in rows)
+        if np.count_nonzero(earlier := lowest[slots]):  # the two are set together
+            superseded = self._ordered(np.array([earlier, highest[slots]]), rows[0], access)
+            for extremes, chosen in zip((lowest, highest), superseded, strict=True):
+                extremes[slots[chosen]] = records[chosen]
+        else:
+            lowest[slots] = records
+        np.minimum.at(lowest, slots, records)
+        np.maximum.at(highest, slots, records)
+
+    def _ordered(self, records: np.ndarray, row: int, access: Access) -> np.ndarray:
+        actor, time = _actor(records), _time(records)
+        ordered = (records == 0) | self._ordering.precedes(actor, time, access.lanes, atomics=row in _UPDATERS)
+        return np.asarray(ordered if access.engine is None else ordered | (actor == access.engine))
 
     def _check_written(self, access: Access, writers: np.ndarray) -> None:
         ordering = self._ordering

@@ -6,7 +6,6 @@ simulator ran them plays no part, so a race is found whether or not it did harm 
 """
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from ._pages import Pages
 from ._wave import Wave
@@ -32,16 +31,18 @@ class Ordering:
         self.now += 1
         return self.now
 
-    def precedes(self, actor: np.ndarray, time: np.ndarray, lanes: np.ndarray, atomics: ArrayLike) -> np.ndarray:
+    def precedes(self, actor: np.ndarray, time: np.ndarray, lanes: np.ndarray, atomics: bool) -> np.ndarray:
         """Whether each access is ordered before what its lane does now. An atomic that publishes, publishes itself.
 
-        The accesses have a column for each of `lanes`, and `atomics` says which of them were atomic.
+        The last axis of `actor` and `time` goes with `lanes`.
         """
         wave = self.wave
         me = wave.actor[lanes]
         place = actor - (me - wave.thread[lanes])  # among the actors of the lane's block, if it is one
         unsigned = place.view(np.uint64)  # so that one comparison checks both ends of a range
         ordered = (actor == me) | ((unsigned < wave.width) & (time < self._barrier[lanes]))
+        if np.count_nonzero(ordered) == ordered.size:
+            return np.asarray(ordered)
         if self._known is not None:
             actors = self._known.shape[1]
             ordered |= (unsigned < actors) & (time < self._known.take(lanes * actors + place, mode="clip"))
@@ -49,7 +50,7 @@ class Ordering:
             slots = self._published.slots(np.maximum(actor, 0))
             published = self._published.table[0, slots]
             learned = self._atomic[lanes]
-            ordered |= np.where(atomics, (published > 0) & (time <= learned), time < np.minimum(published, learned))
+            ordered |= (published > 0) & (time <= learned) if atomics else time < np.minimum(published, learned)
         if self._grid_barrier:
             ordered |= time < self._grid_barrier
         return np.asarray(ordered)

@@ -21,10 +21,13 @@ class Pages:
     def slots(self, cells: np.ndarray) -> np.ndarray:
         """Where these cells are kept. It may replace `table`."""
         pages = cells >> _PAGE_BITS
-        if (missing := pages.max(initial=-1) + 1 - len(self._starts)) > 0:
+        try:
+            starts = self._starts[pages]
+        except IndexError:
+            missing = pages.max() + 1 - len(self._starts)
             self._starts = np.pad(self._starts, (0, max(missing, len(self._starts))), constant_values=-1)
-        starts = self._starts[pages]
-        if starts.min(initial=0) < 0:
+            starts = self._starts[pages]
+        if np.count_nonzero(starts < 0):
             self._open(np.unique(pages[starts < 0]))
             starts = self._starts[pages]
         return np.asarray(starts + (cells & _PAGE - 1))
