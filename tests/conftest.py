@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 
 import pytest
@@ -11,10 +13,38 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
+def pytest_collection_finish():
+    """What has been imported stays for good, and searching it for garbage took a sixth of the compiler's time."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def pytest_runtest_setup(item):
     for marker, why_not in (("gpu", why_no_gpu), ("numba", why_no_compiler)):
         if item.get_closest_marker(marker) and (reason := why_not()):
             pytest.skip(reason)
+    if item.get_closest_marker("numba"):
+        remember_llvmlites_answers()
+
+
+@functools.cache
+def remember_llvmlites_answers():
+    """A third of a compilation goes on hashing the same line-number records, and on sizing the same types."""
+    from llvmlite.ir import Type, values
+
+    hash_record, size_type, sizes = values.DIValue.__hash__, Type.get_abi_size, {}
+
+    def hash_once(record):
+        if "known_hash" not in vars(record):
+            record.known_hash = hash_record(record)
+        return record.known_hash
+
+    def size_once(kind, layout, context=None):
+        if (key := (str(kind), str(layout), context)) not in sizes:
+            sizes[key] = size_type(kind, layout, context)
+        return sizes[key]
+
+    values.DIValue.__hash__, Type.get_abi_size = hash_once, size_once
 
 
 @pytest.fixture
