@@ -39,7 +39,7 @@ def page():
 @pytest.fixture
 def lesson_url(tmp_path):
     """The roofline lesson, in a JupyterLab of its own that knows nothing of the user's settings."""
-    lesson = shutil.copy(*_lessons.find(["01_roofline"]), tmp_path)
+    lesson = copy_without_measurements(*_lessons.find(["01_roofline"]), tmp_path)
     folders = {f"JUPYTER_{name}_DIR": str(tmp_path / name) for name in ("CONFIG", "DATA", "RUNTIME")}
     for name, values in SETTINGS.items():
         file = tmp_path / "CONFIG" / "lab" / "user-settings" / f"{name}.jupyterlab-settings"
@@ -50,10 +50,19 @@ def lesson_url(tmp_path):
     command += ["--LabApp.extension_manager=readonly"]  # the default one asks a package index for its list
     server = subprocess.Popen(command, cwd=tmp_path, env=os.environ | folders | {"JUPYTER_TOKEN": token})
     try:
-        yield f"{address(server, tmp_path / 'RUNTIME')}lab/tree/{os.path.basename(lesson)}?token={token}"
+        yield f"{address(server, tmp_path / 'RUNTIME')}lab/tree/{lesson.name}?token={token}"
     finally:
         server.terminate()
         server.wait(PATIENCE)
+
+
+def copy_without_measurements(lesson, folder):
+    """They take most of the time, and have no sliders. The first live cell stays, because it has the imports."""
+    notebook = json.loads(lesson.read_text(encoding="utf-8"))
+    _, *measuring = (cell for cell in notebook["cells"] if "live" in cell["metadata"].get("tags", ()))
+    notebook["cells"] = [cell for cell in notebook["cells"] if cell not in measuring]
+    (folder / lesson.name).write_text(json.dumps(notebook))
+    return folder / lesson.name
 
 
 def address(server, runtime):

@@ -12,7 +12,11 @@ from nbformat.v4 import new_code_cell  # noqa: E402
 from kernelbook.notebooks import _execute  # noqa: E402
 
 BEFORE = """
-import socket, sys, torch
+import gc, socket, sys
+
+gc.set_threshold(50_000)  # or much of the imports' time goes on looking for garbage
+
+import torch
 
 def _offline(*args, **kwargs):
     raise OSError("a lesson must run without a network")
@@ -21,7 +25,10 @@ socket.socket.connect = socket.getaddrinfo = _offline
 if not torch.cuda.is_available():
     sys.modules["numba"] = sys.modules["llvmlite"] = None
 
-from kernelbook import figures
+from kernelbook import figures, measure
+
+# No live figure is compared with anything, so one call will do where a lesson takes the median of many.
+measure.seconds = lambda call, device: measure._mean_seconds(call, torch.device(device), repeats=1)
 
 _explore, _explored = figures.explore, []
 
@@ -39,8 +46,9 @@ for _draw, _choices in _explored:
     _low, _high = ({name: values[end] for name, values in _choices.items()} for end in (0, -1))
     assert _draw(**_low)._repr_png_() != _draw(**_high)._repr_png_(), f"the sliders of {_draw.__name__} do nothing"
     for _name in _choices if len(_choices) > 1 else ():
-        _draw(**_low | {_name: _high[_name]}).draw_without_rendering()
-        _draw(**_high | {_name: _low[_name]}).draw_without_rendering()
+        _draw(**_low | {_name: _high[_name]})
+        if len(_choices) > 2:  # with two, this is the other slider's case
+            _draw(**_high | {_name: _low[_name]})
 """
 
 
