@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch._inductor import config as inductor
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
@@ -68,6 +69,8 @@ def test_autocast(where):
 @on_backends("hopper", "tiled", "plain")
 @pytest.mark.parametrize("options", [{}, {"dropout_p": 0.5, "window": (3, 0), "softcap": 2.0}], ids=["bare", "options"])
 def test_compile_in_one_graph_at_changing_lengths(where, options):
+    if where.backend == "sim" and bool(options) == (where.rung == "hopper"):
+        pytest.skip("the simulator's two rungs take one case each: both are traced as the same op")
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=bool(options))
     with where.pinned():
@@ -78,7 +81,8 @@ def test_compile_in_one_graph_at_changing_lengths(where, options):
 @on_backends("hopper")
 def test_inductor(where):
     torch.compiler.reset()
-    with where.pinned():
+    plain_cpp = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}  # each spares several runs of g++
+    with where.pinned(), inductor.patch(plain_cpp):
         assert_same(torch.compile(layer, fullgraph=True), layer, inputs_for(where))
 
 

@@ -1,5 +1,6 @@
 """Every rung against float64: values and gradients, on ragged shapes and with each option that it takes."""
 
+import math
 import random
 
 import pytest
@@ -15,11 +16,18 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 WITH_OPTIONS = ("hopper", "tensor_core", "tiled")
 MASK_SHAPES = [(2, 2, 37, 70), (2, 1, 1, 70), (37, 70), (2, 37, 1), ()]
+SIMULATED_MASKS = dict(zip(MASK_SHAPES, (HALF, torch.bool, torch.bool, SINGLE, HALF), strict=True))
 
 
 def sized(where, small, large):
     """The scalar rungs are slow to simulate, and their tiles are small."""
     return small if where.backend == "sim" and where.rung in ("tiled", "naive") else large
+
+
+def skip_if_the_flag_changes_nothing(where, deterministic):
+    """Only `hopper` has a second backward. That the others take the flag, `test_options` shows."""
+    if deterministic and where.backend == "sim" and where.rung != "hopper":
+        pytest.skip("the same kernels as without the flag")
 
 
 def slopes(*shape):
@@ -71,13 +79,16 @@ def test_head_sizes_that_are_padded(where, size):
     ids=lambda options: "+".join(options),
 )
 def test_options(where, options):
-    keys = 260 if where.backend == "sim" else 400
-    check(where, sized(where, (1, 2, 1, 37, 70, 8), (1, 2, 1, 140, keys, 64)), **options)
+    lengths = 140, 400
+    if where.backend == "sim":  # a window chooses tiles, and needs several each way; the rest act on each score
+        lengths = (140, 260) if options.get("window", (math.inf,))[0] < 260 else (70, 130)
+    check(where, sized(where, (1, 2, 1, 37, 70, 8), (1, 2, 1, *lengths, 64)), **options)
 
 
 @on_backends(*WITH_OPTIONS)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_dropout_uses_one_mask_in_both_passes(where, deterministic):
+    skip_if_the_flag_changes_nothing(where, deterministic)
     shape = sized(where, (2, 2, 1, 20, 35, 8), (1, 2, 1, 70, 140, 128))
     check(where, shape, BRAIN, dropout_p=0.3, causal=True, deterministic=deterministic)
 
@@ -103,6 +114,8 @@ def test_dropping_everything_gives_zero(where):
     [(shape, dtype) for n, shape in enumerate(MASK_SHAPES) for dtype in (torch.bool, (HALF, SINGLE)[n % 2])],
 )
 def test_masks_with_any_broadcast(where, shape, dtype):
+    if where.backend == "sim" and dtype != SIMULATED_MASKS[shape]:
+        pytest.skip("the simulator runs each shape in one dtype")
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(3))
     mask = noise > -0.3 if dtype == torch.bool else noise.masked_fill(noise < -1, -torch.inf).to(dtype)
     check(where, (2, 2, 1, 37, 70, 8), mask=mask, causal=len(shape) == 2)
@@ -123,6 +136,7 @@ def test_gradients_of_a_mask_and_of_slopes(where):
 @on_backends(*WITH_OPTIONS, "plain", "flash")
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_packed_sequences_do_not_touch_each_other(where, deterministic):
+    skip_if_the_flag_changes_nothing(where, deterministic)
     q_lens, k_lens = sized(where, ([17, 0, 5, 33], [20, 9, 0, 30]), ([130, 0, 5, 200], [150, 9, 0, 129]))
     q, k, v = random_qkv(1, 2, 1, sum(q_lens) + 3, sum(k_lens) + 3, sized(where, 8, 64), HALF, where.device, seed=1)
     starts = [torch.tensor([0, *lens], device=where.device).cumsum(0).int() for lens in (q_lens, k_lens)]
@@ -183,23 +197,31 @@ def work_of(rung, shape, **options):
     return sum(report.flops for report in reports)
 
 
-@pytest.mark.parametrize("rung", WITH_OPTIONS)
-def test_tiles_outside_the_window_are_skipped(rung):
-    shape = (1, 1, 1, 96, 96, 8) if rung == "tiled" else (1, 1, 1, 512, 512, 64)
-    assert work_of(rung, shape, window=(4, 0)) < work_of(rung, shape) / 2
+@pytest.mark.parametrize("options", [{"window": (4, 0)}, {"mask": torch.arange(96) < 24}], ids="+".join)
+def test_the_tiled_rung_skips_hidden_tiles(options):
+    shape, all_shown = (1, 1, 1, 96, 96, 8), {"mask": torch.arange(96) >= 0} if "mask" in options else {}
+    assert work_of("tiled", shape, **options) < work_of("tiled", shape, **all_shown) / 2
 
 
-@pytest.mark.parametrize("rung", ["tensor_core", "tiled"])
-def test_tiles_that_a_mask_hides_are_skipped(rung):
-    length = 96 if rung == "tiled" else 512
-    shape, keys = (1, 1, 1, length, length, 8), torch.arange(length)
-    assert work_of(rung, shape, mask=keys < length // 4) < work_of(rung, shape, mask=keys >= 0) / 2
+@pytest.mark.parametrize(
+    ("rung", "options"),
+    [
+        ("hopper", {"window": (4, 0)}),
+        ("tensor_core", {"window": (4, 0)}),
+        ("tensor_core", {"mask": torch.arange(512) < 128}),
+    ],
+    ids=["hopper-window", "tensor_core-window", "tensor_core-mask"],
+)
+def test_the_tensor_cores_skip_hidden_tiles(rung, options):
+    """A rung that skipped nothing would do the two products of the forward and the five of the backward in full."""
+    assert 0 < work_of(rung, (1, 1, 1, 512, 512, 64), **options) < 7 * (2 * 512 * 512 * 64) / 2
 
 
 @on_backends(*WITH_OPTIONS)
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_a_groups_gradients_are_rounded_once(where, deterministic):
     """Two queries in each of two heads attend to one key. The first head's dV, 2049, is no float16."""
+    skip_if_the_flag_changes_nothing(where, deterministic)
     q, k, v = (torch.zeros(1, h, n, 64, dtype=HALF, device=where.device) for h, n in ((2, 2), (1, 1), (1, 1)))
     dout = torch.tensor([[2048, 1], [-2048, 0]]).to(q).view(1, 2, 2, 1).expand_as(q)
     with where.pinned():
