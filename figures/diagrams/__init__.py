@@ -5,19 +5,24 @@ from ._decoding import masked_tiles, paged_cache, split_keys
 from ._deform_conv import bilinear, moved_taps, scatter_and_gather
 from ._machine import ladder, memory_hierarchy
 from ._matmul import copy_timeline, fragment, matmul_tiles
+from ._rope import boundary, dials, llama_layer, pairings
 
 __all__ = [
     "attention_gradients",
     "attention_matrices",
     "bilinear",
+    "boundary",
     "copy_timeline",
+    "dials",
     "fragment",
     "ladder",
+    "llama_layer",
     "masked_tiles",
     "matmul_tiles",
     "memory_hierarchy",
     "moved_taps",
     "paged_cache",
+    "pairings",
     "running_softmax",
     "scatter_and_gather",
     "score_tiles",

@@ -20,6 +20,7 @@ from ..ptx.instruction import unrolled
 from .runs import THREADS, as_rows, blocks_for, reading, run_for, split_index, writing
 
 ZERO = float32(0)
+_RUNS = 4  # for each thread of a long row, over which to spread the cost of the sums
 _SLAB = 32  # rows whose dw one thread adds up
 
 
@@ -119,8 +120,7 @@ def kernels(form: Format, weight_form: Format, run: int, warps: int) -> Kernels:
 
 
 def _kernels_for(machine: Machine, x: Tensor, weight: Tensor, run: int) -> Kernels:
-    """A thread gets at least two runs of a long row, over which to spread the cost of the sums."""
-    warps = min(8, 1 << (math.ceil(x.shape[1] / (64 * run)) - 1).bit_length())
+    warps = min(8, 1 << (math.ceil(x.shape[1] / (32 * _RUNS * run)) - 1).bit_length())
     return kernels(Format.of(x.dtype, machine), Format.of(weight.dtype, machine), run, warps)
 
 

@@ -42,8 +42,8 @@ def turning(run: int, interleaved: bool) -> Callable[..., None]:
 
 
 @functools.cache
-def kernel(form: Format, table_form: Format, run: int, interleaved: bool, placed: bool) -> Kernel:
-    """The kernel for x's format, that of the tables, a length of run, a pairing, and whether there are positions."""
+def kernel(form: Format, table_form: Format, run: int, interleaved: bool, placed: bool, by_token: bool) -> Kernel:
+    """`placed` is whether there are positions, and `by_token` whether x is stored as (B, S, H, D)."""
     read, read_table, write = reading(form, run), reading(table_form, run), writing(form, run)
     turn = turning(run, interleaved)
 
@@ -58,13 +58,24 @@ def kernel(form: Format, table_form: Format, run: int, interleaved: bool, placed
         for n in unrolled(run):
             sin[n] *= sign if row == p else NAN
 
+    @device_function
+    def my_share(groups: int, length: int, slots: int) -> tuple[int, int, int, int]:
+        """The sequence, the first head, the token and the run. Neighbouring threads get neighbouring rows of memory."""
+        rest, slot = split_index(cuda.grid(1), slots)
+        if by_token:
+            rest, group = split_index(rest, groups)
+            b, s = split_index(rest, length)
+        else:
+            rest, s = split_index(rest, length)
+            b, group = split_index(rest, groups)
+        return b, group, s, slot
+
     def rope(x: Strided, out: Strided, cos_table: Strided, sin_table: Strided, positions: Strided, sign: Float) -> None:
         first, second = cuda.local.array(run, float32), cuda.local.array(run, float32)
         cos, sin = cuda.local.array(run, float32), cuda.local.array(run, float32)
         (batch, heads, length, size), pairs = x.shape, cos_table.shape[1]
-        rest, slot = split_index(cuda.grid(1), (size + 2 * run - 1) // (2 * run))
-        rest, s = split_index(rest, length)
-        b, group = split_index(rest, (heads + HEADS - 1) // HEADS)
+        groups = (heads + HEADS - 1) // HEADS
+        b, group, s, slot = my_share(groups, length, (size + 2 * run - 1) // (2 * run))
         if b >= batch:
             return
         i = slot * run  # the thread's first pair. From `pairs` on, it only copies.
@@ -76,7 +87,7 @@ def kernel(form: Format, table_form: Format, run: int, interleaved: bool, placed
                 p = positions[b, s]
             read_angles(cos, sin, cos_table, sin_table, p, i, sign)
 
-        for h in range(group * HEADS, min(heads, (group + 1) * HEADS)):
+        for h in range(group, heads, groups):
             read(first, x[b, h, s], left)
             read(second, x[b, h, s], right)
             if i < pairs:
@@ -93,7 +104,7 @@ def _plan(
     (batch, heads, length, size), run = x.shape, run_for(x, out, cos, sin)
     forms = Format.of(x.dtype, machine), Format.of(cos.dtype, machine)
     threads = batch * math.ceil(heads / HEADS) * length * math.ceil(size / (2 * run))
-    return kernel(*forms, run, interleaved, positions is not None), blocks_for(threads)
+    return kernel(*forms, run, interleaved, positions is not None, x.stride(1) < x.stride(2)), blocks_for(threads)
 
 
 _LAUNCH = {interleaved: planned(functools.partial(_plan, interleaved)) for interleaved in (False, True)}

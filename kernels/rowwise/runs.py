@@ -15,7 +15,7 @@ from ..launcher import TensorMap
 from ..ptx.formats import FORMATS
 from ..ptx.instruction import at, unrolled
 
-THREADS = 256
+THREADS = 128
 _LONG = 8
 
 

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from .scaling import Scaling, frequencies
 
+_UNSCALED = Scaling(1)
+
 
 def tables(
     length: int,
@@ -34,7 +36,7 @@ def tables(
         raise ValueError(f"the base must be finite and greater than 1, got {base}")
     if not dtype.is_floating_point:
         raise TypeError(f"the tables must be floating-point, got {dtype}")
-    scaling, working = scaling or Scaling(1), torch.promote_types(dtype, torch.float32)
+    scaling, working = scaling or _UNSCALED, torch.promote_types(dtype, torch.float32)
     theta = scaling.slowed(frequencies(size, scaling.base_for(base, size, length), working, device), base)
     phases = torch.arange(length, dtype=working, device=device)[:, None] * theta
     return (scaling.magnitude * phases.cos()).to(dtype), (scaling.magnitude * phases.sin()).to(dtype)
