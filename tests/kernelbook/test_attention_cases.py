@@ -46,6 +46,8 @@ def test_a_query_with_no_key_gets_zero(where):
 @pytest.mark.parametrize("keys", [1, 3])
 @pytest.mark.parametrize("scale", [-1, 1, 1e6])
 def test_huge_scores_are_exact(where, dtype, keys, scale):
+    if where.backend == "sim" and keys == 1 and scale != 1:
+        pytest.skip("the simulator tries the other scales with three keys")
     q, k, v = column(where, [1000], dtype), column(where, [-500] * keys, dtype), column(where, [1] * keys, dtype)
     with where.pinned():
         out = kb.attention(q, k, v, scale=scale)

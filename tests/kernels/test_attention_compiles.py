@@ -1,5 +1,7 @@
 """Each rung compiles for its targets, and the tuned one keeps everything in registers. No GPU is needed."""
 
+import functools
+
 import pytest
 import torch
 
@@ -14,6 +16,7 @@ EVERYTHING = (
     Extras(None, torch.ones(2), STARTS, STARTS, torch.tensor([1])),
     Call(1.0, 1.0, 0.5, 3, 0, False, False, 8, 8),
 )
+compile_once = functools.cache(compile_kernel)
 
 
 class Compiling:
@@ -25,7 +28,7 @@ class Compiling:
         self.capability, self.compiled = capability, {}
 
     def launch(self, kernel, grid, *args):
-        self.compiled[kernel.function.__name__] = compile_kernel(kernel, kernel.signature(args), self.capability)
+        self.compiled[kernel.function.__name__] = compile_once(kernel, kernel.signature(args), self.capability)
 
 
 def compile_both_passes(name, capability, dtype, size, extras, call):
@@ -57,8 +60,8 @@ def test_the_portable_rungs_fit_any_gpu(name, capability, dtype, size, options):
     [
         (torch.float16, 128, (Extras(), Call(1.0))),
         (torch.bfloat16, 64, (Extras(), Call(1.0))),
-        (torch.bfloat16, 128, (Extras(), Call(1.0, left=3, deterministic=True))),
-        (torch.float16, 128, EVERYTHING),
+        (torch.float16, 128, (Extras(), Call(1.0, left=3, deterministic=True))),  # it shares the first's forward
+        (torch.bfloat16, 128, EVERYTHING),
     ],
 )
 def test_hopper_does_not_spill(dtype, size, options):

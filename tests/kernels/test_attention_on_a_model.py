@@ -61,6 +61,8 @@ def layers():
 def test_parity(where, dtype, layers):
     assert len(layers) == len(LAYERS)
     if where.backend == "sim":  # one group of heads of one layer
+        if (dtype == torch.float16) != (where.rung in ("hopper", "tiled")):
+            pytest.skip("the simulator runs each rung in one dtype")
         length = 48 if where.rung in ("tiled", "naive") else 140
         layers = [[x[:, :heads, :length] for x, heads in zip(layers[1], (3, 1, 1), strict=True)]]
     for qkv in layers:

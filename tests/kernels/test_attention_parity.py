@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("poisoned")
 HALF, BRAIN, SINGLE = torch.float16, torch.bfloat16, torch.float32
 WITH_OPTIONS = ("hopper", "tensor_core", "tiled")
 MASK_SHAPES = [(2, 2, 37, 70), (2, 1, 1, 70), (37, 70), (2, 37, 1), ()]
-SIMULATED_MASKS = dict(zip(MASK_SHAPES, (HALF, torch.bool, torch.bool, SINGLE, HALF), strict=True))
+BOOLEAN_IN_THE_SIMULATOR, ADDED_IN_THE_SIMULATOR = MASK_SHAPES[:3], [MASK_SHAPES[0], *MASK_SHAPES[3:]]
 
 
 def sized(where, small, large):
@@ -114,8 +114,10 @@ def test_dropping_everything_gives_zero(where):
     [(shape, dtype) for n, shape in enumerate(MASK_SHAPES) for dtype in (torch.bool, (HALF, SINGLE)[n % 2])],
 )
 def test_masks_with_any_broadcast(where, shape, dtype):
-    if where.backend == "sim" and dtype != SIMULATED_MASKS[shape]:
-        pytest.skip("the simulator runs each shape in one dtype")
+    if where.backend == "sim" and shape not in (
+        BOOLEAN_IN_THE_SIMULATOR if dtype == torch.bool else ADDED_IN_THE_SIMULATOR
+    ):
+        pytest.skip("the simulator runs each broadcast shape in one dtype")
     noise = torch.randn(shape, generator=torch.Generator().manual_seed(3))
     mask = noise > -0.3 if dtype == torch.bool else noise.masked_fill(noise < -1, -torch.inf).to(dtype)
     check(where, (2, 2, 1, 37, 70, 8), mask=mask, causal=len(shape) == 2)

@@ -143,5 +143,5 @@ def test_it_compiles_with_no_spills(capability, dtype):
 @pytest.mark.numba
 def test_a_long_loop_over_registers_is_still_unrolled():
     """Dropout's hash makes the loop over scores longer than the compiler would unroll unasked."""
-    _, (kernel, args), *_ = launches(A100, 128, seed=torch.tensor([1]), dropout=True)
+    _, (kernel, args), *_ = launches(A100, 128, BRAIN, seed=torch.tensor([1]), dropout=True)
     assert compile_kernel(kernel, kernel.signature(args), A100).spilled_bytes == 0

@@ -118,8 +118,16 @@ def test_a_rung_refuses_the_gpus_that_it_does_not_fit(name, capability):
     assert (rung(name).why_not(Problem(8, 8, 8, BRAIN), machine) is None) == (fits and capability >= (8, 0))
 
 
+def compiled_for(name, capability):
+    """The three simplest rungs are far from spilling, so with no GPU the oldest and the newest card will do."""
+    spare = name in ("naive", "coalesced", "tiled") and capability in TARGETS[1:-1]
+    return pytest.param(name, capability, marks=[pytest.mark.gpu] if spare else [])
+
+
 @pytest.mark.numba
-@pytest.mark.parametrize(("name", "capability"), [(r, c) for r in RUNGS for c in FITS.get(r, TARGETS)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "capability"), [compiled_for(r, c) for r in RUNGS for c in FITS.get(r, TARGETS)], ids=str
+)
 def test_it_compiles_with_no_spills(name, capability):
     built = []
 

@@ -27,7 +27,8 @@ if not torch.cuda.is_available():
 
 from kernelbook import figures, measure
 
-# No live figure is compared with anything, so one call will do where a lesson takes the median of many.
+# No live figure is compared with anything, so a small copy will do, and one call for the median of many.
+measure._COPY_BYTES = 2**22
 measure.seconds = lambda call, device: measure._mean_seconds(call, torch.device(device), repeats=1)
 
 _explore, _explored = figures.explore, []
