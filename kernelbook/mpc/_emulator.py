@@ -1,0 +1,180 @@
+"""The emulator: seal inputs, have three parties run a function on them, and put the result together."""
+
+import functools
+import math
+import threading
+import warnings
+from collections.abc import Callable
+from numbers import Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from .._backend import note_choice, wanted
+from ..refimpl.mpc.encoding import decode
+from ..refimpl.mpc.errors import DIVERGED, PartyError, SecretError
+from ..refimpl.mpc.link import PARTIES, Network
+from ..refimpl.mpc.shares import join
+from ..refimpl.mpc.tensors.secret import running
+from . import _sealed
+from ._hosts import Hosts, under_torchrun
+from ._processes import Processes
+from ._profile import Profile, TinyOpsWarning
+from ._run import Job, Options, Outcome
+from ._sealed import Sealed
+from ._threads import Threads
+from ._trees import Slot, mapped
+
+_MODES, _TRUNCATIONS = ("threads", "processes"), ("wrap_free", "share_local")
+
+
+class Emulator:
+    """Three parties that run ordinary torch code on secrets. Use it in a `with` block.
+
+    - `mode`: "threads", or "processes" on torch.distributed. Under torchrun, "processes" are the three that it started.
+    - `bandwidth_mbps`, `latency_ms`: each party's sending rate, and each message's delay in one direction.
+    - `timeout`: the seconds without progress after which a party counts as stalled.
+    - `check`: the parties open every operand, so nothing is secret, and raise `RangeError` at an op that overflows.
+    - `truncation`: after a product, "wrap_free", or the cheaper "share_local", which now and then fails grossly.
+    - `keep_views`: keep every message that each party receives, in `views`.
+    """
+
+    def __init__(
+        self,
+        mode: str = "threads",
+        bandwidth_mbps: float | None = None,
+        latency_ms: float = 0,
+        *,
+        timeout: float = 20,
+        check: bool = False,
+        truncation: str = "wrap_free",
+        keep_views: bool = False,
+    ) -> None:
+        for name, value, choices in (("mode", mode, _MODES), ("truncation", truncation, _TRUNCATIONS)):
+            if value not in choices:
+                raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+        _check_number("latency_ms", latency_ms, zero=True)
+        _check_number("timeout", timeout)
+        if bandwidth_mbps is not None:
+            _check_number("bandwidth_mbps", bandwidth_mbps)
+        self._kind = Threads if mode == "threads" else Hosts if under_torchrun() else Processes
+        self._network, self._timeout = Network(bandwidth_mbps, latency_ms), timeout
+        self._choices = truncation == "wrap_free", bool(check), bool(keep_views)
+        self._parties: Any = None
+        self._closed, self._lock = False, threading.Lock()
+        self._profile: Profile | None = None
+        self.views: list[list[tuple[int, Tensor]] | None] = [None] * PARTIES
+        """With `keep_views`: for each party, the sender and the payload of every message of the last run."""
+
+    def __enter__(self) -> Self:
+        self._closed = False
+        self._started()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """End the parties. The last profile stays."""
+        self._closed = True
+        self._stop()
+
+    @property
+    def profile(self) -> Profile:
+        """Of the last run."""
+        if self._profile is None:
+            raise RuntimeError("there is no profile: no function has run yet, or the last one failed")
+        return self._profile
+
+    def seal(self, x: Any, *, owner: int = 0, infinite: bool = False) -> Any:
+        """Split a tensor, array or list of numbers into shares; or each tensor of a list, tuple, dict or dataclass.
+
+        Its shape and dtype are public, and so is whether it holds any inf, or any -inf. `infinite=True` hides that by
+        allowing for both. Under torchrun only the x of the rank `owner` is used, and the others may pass None.
+        """
+        if owner not in range(PARTIES):
+            raise ValueError(f"owner must be 0, 1 or 2, got {owner!r}")
+        make = functools.partial(_sealed.seal, x, infinite)
+        return self._ask(lambda hosts: hosts.seal(make, owner)) if self._kind is Hosts else make()
+
+    def run(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A function that takes sealed and public arguments, has each party call `function`, and reveals its result."""
+        if not callable(function):
+            raise TypeError(f"run takes a function, as in emu.run(fn)(x), got {type(function).__name__}")
+
+        def secure(*args: Any, **kwargs: Any) -> Any:
+            return self._run(function, (args, kwargs))
+
+        return secure
+
+    def _run(self, function: Callable[..., Any], arguments: Any) -> Any:
+        if running.session is not None:
+            raise SecretError("a party cannot start a run of its own: call the function directly")
+        self._profile, self.views, inputs = None, [None] * PARTIES, dict[Sealed, Slot]()
+        arguments = mapped(lambda x: inputs.setdefault(x, Slot(len(inputs))) if isinstance(x, Sealed) else x, arguments)
+        if len(devices := {x.device for x in inputs} or {torch.device("cpu")}) > 1:
+            raise ValueError(
+                f"the sealed inputs must be on one device, and are on {', '.join(sorted(map(str, devices)))}"
+            )
+        if (device := devices.pop()).type == "cuda":
+            torch.cuda.synchronize(device)  # the parties do not use the caller's stream
+        options = Options(self._network, *self._choices, wanted(), device, torch.get_default_dtype())
+
+        def jobs(parties: Any) -> list[Job]:
+            return [Job(function, arguments, [x._held[party] for x in inputs], options) for party in parties.parties]
+
+        outcomes: list[Outcome] = self._ask(lambda parties: parties.run(jobs(parties)))
+        _check_agreement(outcomes)
+        self._profile = profile = Profile([outcome.report for outcome in outcomes], self._network)
+        self.views = [outcome.view for outcome in outcomes]
+        if rung := outcomes[0].report.last_rung:
+            note_choice(rung)
+        for text in profile.warnings:
+            warnings.warn(text, TinyOpsWarning, stacklevel=3)
+        return mapped(lambda x: _revealed(outcomes, x, device) if isinstance(x, Slot) else x, outcomes[0].result)
+
+    def _ask(self, request: Callable[[Any], Any]) -> Any:
+        """After any failure the parties are ended, and the next request starts new ones."""
+        with self._lock:
+            try:
+                return request(self._started())
+            except BaseException:
+                self._stop()
+                raise
+
+    def _started(self) -> Any:
+        if self._closed:
+            raise RuntimeError("this emulator is closed: use it inside its `with` block")
+        self._parties = self._parties or self._kind(self._timeout)
+        return self._parties
+
+    def _stop(self) -> None:
+        parties, self._parties = self._parties, None
+        if parties:
+            parties.close()
+
+
+def _check_number(name: str, value: Any, zero: bool = False) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, got {value!r}")
+    if not (math.isfinite(value) and (float(value) >= 0 if zero else float(value) > 0)):
+        raise ValueError(f"{name} must be finite and {'not negative' if zero else 'positive'}, got {value}")
+
+
+def _check_agreement(outcomes: list[Outcome]) -> None:
+    """Shares that were computed from different public values add up to noise."""
+    first = outcomes[0]
+    for other in outcomes[1:]:
+        for (line, digest), theirs in zip(first.report.digests.items(), other.report.digests.values(), strict=False):
+            if digest != theirs:
+                raise PartyError(
+                    f"the parties' ops or public values differ at line {line.number} of {line.function}. {DIVERGED}"
+                )
+        if first.report.outline != other.report.outline:
+            raise PartyError(f"the parties ran different programs. {DIVERGED}")
+
+
+def _revealed(outcomes: list[Outcome], slot: Slot, device: torch.device) -> Tensor:
+    terms, dtypes = zip(*(outcome.outputs[slot.number] for outcome in outcomes), strict=True)
+    return decode(join([term.to(device) for term in terms]), dtypes[0])

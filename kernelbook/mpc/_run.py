@@ -1,0 +1,161 @@
+"""One party's run of one function. It is the same in a thread, in a process and on a host."""
+
+import copy
+import enum
+import importlib
+import numbers
+import time
+from collections import Counter
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._backend import Choice, last_rung
+from ..refimpl.mpc.link import Link, Network, Wire
+from ..refimpl.mpc.party import Party
+from ..refimpl.mpc.recorder import Tally
+from ..refimpl.mpc.shares import Bits, Shared
+from ..refimpl.mpc.tensors.secret import Facts, Secret
+from ..refimpl.mpc.tensors.session import Line, Session
+from . import _kernels
+from ._sealed import Held
+from ._trees import Slot, mapped
+
+if torch.distributed.is_available():
+    importlib.import_module("torch.distributed.tensor")  # or torch does, for half a second of the first profiled op
+
+_PLAIN = (type(None), numbers.Number, str, bytes, range, enum.Enum, np.ndarray, np.generic, Tensor)
+_PLAIN_OF_TORCH = (torch.Size, torch.dtype, torch.device)
+
+
+class Options(NamedTuple):
+    """What all three parties are told."""
+
+    network: Network
+    wrap_free: bool
+    check: bool
+    keep_views: bool
+    backend: Choice
+    device: torch.device
+    default_dtype: torch.dtype
+
+
+class Job(NamedTuple):
+    """What one party is told."""
+
+    function: Callable[..., Any]
+    arguments: Any  # (args, kwargs), with a `Slot` for each of `inputs`
+    inputs: list[Held]
+    options: Options
+
+
+class Report(NamedTuple):
+    """A party's counts."""
+
+    seconds: float
+    bytes_sent: int
+    messages: int
+    depths: list[int]
+    tallies: dict[tuple[str, Hashable], Tally]
+    tiny: Counter[Line]
+    dead: set[Line]
+    digests: dict[Line, int]
+    outline: Any  # of the run and its outputs, which is the same in every party
+    last_rung: Choice | None
+
+
+class Outcome(NamedTuple):
+    """What a party hands to whoever gets the result."""
+
+    result: Any  # with a `Slot` for each of `outputs`
+    outputs: list[tuple[Tensor, torch.dtype]]  # its own term of each
+    report: Report
+    view: list[tuple[int, Tensor]] | None
+
+
+class Pulse(NamedTuple):
+    """A sign of life."""
+
+    exchanges: int = 0
+    calls: int = 0
+    working: bool = False  # in an op on secrets
+    waiting: bool = False  # for a message
+
+
+class Run:
+    """Call it in the party's thread. Any thread may take its `pulse`."""
+
+    def __init__(self, index: int, wire: Wire, job: Job, own_clock: bool = False) -> None:
+        self._link, self._job, self._own_clock = Link(index, wire, job.options.network), job, own_clock
+        self._session: Session | None = None
+
+    def pulse(self) -> Pulse:
+        """How far it has come."""
+        session, link = self._session, self._link
+        calls, busy = (session.calls, session.busy) if session else (0, True)
+        return Pulse(len(link.depths), calls, busy and not link.waiting, link.waiting)
+
+    def __call__(self) -> Outcome:
+        link, options = self._link, self._job.options
+        party = Party(link, _kernels.settings(options.backend, options.wrap_free, options.check))
+        secrets = [_secret(party, held, -1 - number) for number, held in enumerate(self._job.inputs)]
+        copies: dict[int, Any] = {}
+        args, kwargs = mapped(
+            lambda x: secrets[x.number] if isinstance(x, Slot) else _private_copy(x, copies), self._job.arguments
+        )
+        link.received = [] if options.keep_views else None
+        self._session = session = Session(party, options.device)
+
+        link.meet()
+        link.epoch = time.monotonic() if self._own_clock else 0
+        start = time.perf_counter()
+        with torch.no_grad(), session:
+            result = self._job.function(*args, **kwargs)
+        if options.device.type == "cuda":
+            torch.cuda.synchronize(options.device)
+        seconds = time.perf_counter() - start
+        link.meet()
+
+        outputs: list[Secret] = []
+        result = mapped(lambda x: _slot_or_plain(session, x, outputs), result)
+        return Outcome(result, [(x.shares.own.clone(), x.dtype) for x in outputs], *self._counts(seconds, outputs))
+
+    def _counts(self, seconds: float, outputs: list[Secret]) -> tuple[Report, Any]:
+        link, session = self._link, self._session
+        assert session
+        alive = session.revealed_lines
+        for x in outputs:
+            alive |= x.facts.lines
+        dead = {line for line, bit in session.lines.items() if not bit & alive}
+        outline = len(link.depths), len(session.digests), [(x.identity(), x.shape, x.dtype) for x in outputs]
+        counts = link.bytes_sent, link.messages, link.depths, dict(session.party.recorder.tallies)
+        return Report(seconds, *counts, session.tiny, dead, dict(session.digests), outline, last_rung()), link.received
+
+
+def _secret(party: Party, held: Held, serial: int) -> Secret:
+    """A copy, so that an in-place op leaves the sealed input as it was."""
+    shares = (Bits if held.dtype == torch.bool else Shared)(party, held.own.clone(), held.next.clone())
+    return Secret(shares, held.dtype, Facts(held.infinities, serial=serial))
+
+
+def _private_copy(x: Any, copies: dict[int, Any]) -> Any:
+    """Parties that are threads would otherwise each apply an in-place op to the same public tensor."""
+    if isinstance(x, Tensor) and id(x) not in copies:
+        copies[id(x)] = x.detach().clone()
+    return copy.deepcopy(x, copies) if isinstance(x, Tensor | torch.nn.Module | np.ndarray) else x
+
+
+def _slot_or_plain(session: Session, x: Any, outputs: list[Secret]) -> Any:
+    if not isinstance(x, _PLAIN + _PLAIN_OF_TORCH):
+        raise TypeError(
+            f"the function returned a {type(x).__name__}, which could hide secrets: return tensors and plain values,"
+            " in lists, tuples, dicts or dataclasses"
+        )
+    if isinstance(x, Tensor) and isinstance(x := session.twins.current(x), Secret):
+        session.check_owner(x)
+        outputs.append(x)
+        return Slot(len(outputs) - 1)
+    return x

@@ -1,0 +1,86 @@
+"""An input, as its owner splits it for the parties."""
+
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._checks import check_tensors
+from ..refimpl.mpc.encoding import encode
+from ..refimpl.mpc.errors import SecretError
+from ..refimpl.mpc.link import PARTIES
+from ..refimpl.mpc.shares import split
+from ._trees import mapped
+
+
+class Held(NamedTuple):
+    """What one party is given of an input."""
+
+    own: Tensor
+    next: Tensor
+    dtype: torch.dtype
+    infinities: tuple[int, int]
+
+
+class Sealed:
+    """What `Emulator.seal` returns, to be passed as an argument of a function that an emulator runs."""
+
+    def __init__(self, held: dict[int, Held]) -> None:
+        self._held = held
+        first = next(iter(held.values()))
+        self.shape, self.dtype, self.device = first.own.shape, first.dtype, first.own.device
+
+    def shares(self, party: int) -> tuple[Tensor, Tensor]:
+        """Copies of the two terms that this party is given. Under torchrun, a host has only its own."""
+        if party not in self._held:
+            raise ValueError(f"the shares here are those of the parties {list(self._held)}, not of {party!r}")
+        return self._held[party].own.clone(), self._held[party].next.clone()
+
+    def __repr__(self) -> str:
+        return f"Sealed(shape={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def _misplaced(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise SecretError(
+            "a sealed value holds every party's shares, so it can only be an argument of a function that the emulator"
+            " runs, or be in a list, tuple, dict or dataclass that is: emu.run(fn)(sealed). fn must not capture it"
+        )
+
+    __torch_function__ = __reduce_ex__ = __bool__ = _misplaced
+
+
+def seal(x: Any, infinite: bool) -> Any:
+    """A tree like x, with a `Sealed` for each tensor. A list of numbers is one tensor."""
+    return mapped(
+        lambda leaf: _sealed(_as_tensor(leaf), infinite), x, is_leaf=lambda y: type(y) is list and _only_numbers(y)
+    )
+
+
+def _only_numbers(x: Any) -> bool:
+    return all(map(_only_numbers, x)) if type(x) in (list, tuple) else isinstance(x, int | float)
+
+
+def _as_tensor(x: Any) -> Tensor:
+    if isinstance(x, np.ndarray | np.generic):
+        return torch.from_numpy(np.array(x, order="C"))
+    if _only_numbers(x):
+        try:
+            return torch.tensor(x, dtype=torch.float64 if np.asarray(x).dtype.kind == "f" else None)
+        except (RuntimeError, OverflowError, ValueError) as error:
+            raise ValueError(f"these numbers make no tensor: {error}") from None
+    if not isinstance(x, Tensor):
+        raise TypeError(f"seal takes tensors, NumPy arrays and numbers, got {type(x).__name__}")
+    check_tensors(x=x)
+    if x.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"shares are kept on the CPU or on a CUDA GPU, and x is on {x.device}")
+    return x.detach()
+
+
+def _sealed(x: Tensor, infinite: bool) -> Sealed:
+    terms = split(encode(x))
+    possible = [
+        x.is_floating_point() and (infinite or bool(test(x).any())) for test in (torch.isneginf, torch.isposinf)
+    ]
+    infinities = int(possible[0]), int(possible[1])
+    return Sealed({i: Held(terms[i], terms[(i + 1) % PARTIES], x.dtype, infinities) for i in range(PARTIES)})

@@ -1,0 +1,38 @@
+"""Random masks, from AES in counter mode. Two parties with the same key draw the same masks, and send nothing."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import torch
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from torch import Tensor
+
+_ZEROS = memoryview(bytes(2**18))
+_BLOCK = 16  # bytes. The cipher asks for this much room after its output.
+
+
+def new_key() -> bytes:
+    """128 bits from the operating system. Torch's generators are predictable, and must never make a mask."""
+    return os.urandom(16)
+
+
+class Masks:
+    """The endless stream AES(key, 0), AES(key, 1), ..., which is the encryption of zeros. A key makes one stream."""
+
+    def __init__(self, key: bytes) -> None:
+        self._cipher = Cipher(algorithms.AES(key), modes.CTR(bytes(_BLOCK))).encryptor()
+
+    def draw(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The next uniformly random integers or booleans."""
+        size = math.prod(shape) * dtype.itemsize
+        stream = torch.empty(size + _BLOCK, dtype=torch.uint8, device="cpu")
+        room = stream.numpy().data
+        for start in range(0, size, len(_ZEROS)):
+            self._cipher.update_into(_ZEROS[: size - start], room[start:])
+        mask = stream[:size] >= 128 if dtype == torch.bool else stream[:size].view(dtype)
+        return mask.view(tuple(shape)).to(device)
+
+    def like(self, x: Tensor) -> Tensor:
+        """The next mask for x."""
+        return self.draw(x.shape, x.dtype, x.device)

@@ -1,0 +1,31 @@
+"""One of the three parties. All run the same code, each on its own shares, and meet only through their links."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .link import Link
+from .masks import Masks, new_key
+from .recorder import Recorder
+
+
+class Settings(NamedTuple):
+    """The hot local ops, which the front door may replace by kernels, and the choices that all parties make alike."""
+
+    matmul: Callable[[Tensor, Tensor], Tensor]
+    carry_step: Callable[[Tensor, Tensor, Tensor, int], Tensor]
+    wrap_free: bool = True
+    check: bool = False
+
+
+class Party:
+    """Party i makes key i and gives it to party i - 1. So each pair of parties has a key that the third lacks."""
+
+    def __init__(self, link: Link, settings: Settings) -> None:
+        self.index, self.link, self.settings, self.recorder = link.index, link, settings, Recorder(link)
+        key = new_key()
+        with link.aside():
+            following = link.pass_back(torch.tensor(list(key), dtype=torch.uint8, device="cpu"))
+        self.own_masks, self.next_masks = Masks(key), Masks(bytes(following.tolist()))

@@ -1,0 +1,150 @@
+"""Replicated shares: x = x_0 + x_1 + x_2, and party i holds x_i and x_{i+1}. Any two parties together know x.
+
+`Shared` is that, modulo 2^64. `Bits` is the same scheme for each bit of a word, or for booleans: + is XOR and · is AND.
+The operators here are local, and send nothing.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from torch import Tensor
+
+from .masks import Masks, new_key
+from .party import Party
+from .recorder import PROTOCOL, recorded
+
+Public = Tensor | int
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Replicated:
+    """One party's two terms of a secret."""
+
+    party: Party
+    own: Tensor
+    next: Tensor
+
+    plus: ClassVar[Callable[[Any, Any], Tensor]]
+    minus: ClassVar[Callable[[Any, Any], Tensor]]
+
+    @classmethod
+    def of_public(cls, party: Party, value: Tensor) -> Self:
+        """value + 0 + 0."""
+        own, following = (value.clone() if party.index == holder else torch.zeros_like(value) for holder in (0, 2))
+        return cls(party, own, following)
+
+    @classmethod
+    def reshare(cls, party: Party, part: Tensor) -> Self:
+        """From one part for each party to replicated terms, in one round. A part would give away what it was computed
+        from, so it is masked first. The three masks add up to zero, and the receiver lacks one of their keys."""
+        masked = cls.plus(part, cls.minus(party.own_masks.like(part), party.next_masks.like(part)))
+        return cls(party, masked, party.link.pass_back(masked))
+
+    def map(self, linear: Callable[[Tensor], Tensor]) -> Self:
+        """f(x) = f(x_0) + f(x_1) + f(x_2) for any f that moves, adds or drops elements."""
+        return type(self)(self.party, linear(self.own), linear(self.next))
+
+    def __getitem__(self, index: Any) -> Self:
+        return type(self)(self.party, self.own[index], self.next[index])
+
+    def half(self) -> Tensor:
+        """x = a + b, where party 0 knows a = x_0 + x_1, and both others know b = x_2. Returns this party's half."""
+        if self.party.index == 0:
+            return type(self).plus(self.own, self.next)
+        return self.next if self.party.index == 1 else self.own
+
+    def _with(self, other: Self | Public, op: Callable[[Any, Any], Tensor]) -> Self:
+        if isinstance(other, Replicated):
+            return type(self)(self.party, op(self.own, other.own), op(self.next, other.next))
+        nothing = torch.zeros_like(other) if isinstance(other, Tensor) else type(other)(0)
+        own, following = (other if self.party.index == holder else nothing for holder in (0, 2))  # it joins x_0
+        return type(self)(self.party, op(self.own, own), op(self.next, following))
+
+
+class Shared(Replicated):
+    """Shares of integers modulo 2^64."""
+
+    __slots__ = ()
+    plus, minus = operator.add, operator.sub
+
+    def __add__(self, other: "Shared | Public") -> "Shared":
+        return self._with(other, operator.add)
+
+    def __sub__(self, other: "Shared | Public") -> "Shared":
+        return self._with(other, operator.sub)
+
+    def __neg__(self) -> "Shared":
+        return self.map(operator.neg)
+
+    def __mul__(self, public: Public) -> "Shared":
+        return self.map(lambda term: term * public)
+
+
+class Bits(Replicated):
+    """Shares of booleans, or of all the bits of words at once."""
+
+    __slots__ = ()
+    plus = minus = operator.xor
+
+    def __xor__(self, other: "Bits | Public") -> "Bits":
+        return self._with(other, operator.xor)
+
+    def __invert__(self) -> "Bits":
+        return self ^ (True if self.own.dtype == torch.bool else -1)
+
+
+Kind = TypeVar("Kind", bound=Replicated)
+
+
+def stack(secrets: Sequence[Kind]) -> Kind:
+    """Along a new first axis, after broadcasting. One step on a stack takes the rounds of one."""
+    own, following = (
+        torch.broadcast_tensors(*terms) for terms in zip(*((x.own, x.next) for x in secrets), strict=True)
+    )
+    return type(secrets[0])(secrets[0].party, torch.stack(own), torch.stack(following))
+
+
+def split(ring: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The three terms, as the owner of an input makes them: two at random, and the third to fit."""
+    masks, minus = Masks(new_key()), operator.xor if ring.dtype == torch.bool else operator.sub
+    first, second = masks.like(ring), masks.like(ring)
+    return first, second, minus(minus(ring, first), second).contiguous()
+
+
+def join(terms: Sequence[Tensor]) -> Tensor:
+    """The inverse of `split`."""
+    first, second, third = terms
+    return first ^ second ^ third if first.dtype == torch.bool else first + second + third
+
+
+@recorded(PROTOCOL)
+def reveal(x: Replicated) -> Tensor:
+    """Every party learns x, in one round."""
+    return _opened(x)
+
+
+def peek(x: Replicated) -> Tensor:
+    """`reveal` for the checking mode, which the profile does not see."""
+    with x.party.link.aside():
+        return _opened(x)
+
+
+def _opened(x: Replicated) -> Tensor:
+    plus = type(x).plus
+    return plus(plus(x.own, x.next), x.party.link.pass_back(x.next))
+
+
+def hand_over(party: Party, private: Tensor) -> Tensor:
+    """Split party 0's private value between the other two, in one message. Party 0 is left with zero.
+
+    Party 2 gets the mask that it can draw with party 0, and party 1 gets the rest. Those two both know the half b, so
+    each can multiply its piece by anything that it computes from b, and the two products add up.
+    """
+    if party.index == 0:
+        party.link.tell(0, 1, private - party.own_masks.like(private))
+        return torch.zeros_like(private)
+    piece = party.link.tell(0, 1, private)
+    return piece if party.index == 1 else party.next_masks.like(private)

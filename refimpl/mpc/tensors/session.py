@@ -1,0 +1,202 @@
+"""What surrounds a party's run of a function. It sees every torch call, and every primitive op that one becomes."""
+
+import itertools
+import os
+import sys
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from ..encoding import decode
+from ..errors import DIVERGED, RangeError, SecretError, UnsupportedOp
+from ..party import Party
+from ..recorder import FIXED, LINE, TORCH
+from ..shares import reveal
+from . import checking
+from .dispatch import Op, describe, evaluate
+from .overrides import OVERRIDES, UNINITIALISED
+from .secret import NO_VALUE, Secret, running
+from .twins import RESHAPERS, Twins
+
+TINY = 16  # elements. An op on so few spends its time on being an op.
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
+
+
+class Line(NamedTuple):
+    """A place in the user's source."""
+
+    file: str
+    number: int
+    function: str
+
+
+class Session(TorchFunctionMode):
+    """Enter it in the party's thread."""
+
+    def __init__(self, party: Party, device: torch.device) -> None:
+        super().__init__()
+        self.party, self.device = party, device
+        self.calls = 0  # of torch, which is a sign of life
+        self.busy = False  # inside a call on secrets
+        self.lines: dict[Line, int] = {}  # each one's bit in `Facts.lines`
+        self.revealed_lines = 0
+        self.tiny: Counter[Line] = Counter()
+        self.digests: dict[Line, int] = defaultdict(int)  # of the operands, which all parties must agree on
+        self.twins, self._serials = Twins(), itertools.count(1)
+        self._line, self._arguments = Line("", 0, ""), list[Tensor]()
+        self._in_a_rule, self._largest = False, 0
+
+    def __enter__(self) -> "Session":
+        running.session = self
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        running.session = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, self.calls = kwargs or {}, self.calls + 1
+        if self.twins and func not in RESHAPERS:
+            args, kwargs = self.twins.current(args), {key: self.twins.current(x) for key, x in kwargs.items()}
+        tensors = _tensors(*args, *kwargs.values())
+        if not any(isinstance(x, Secret) for x in tensors):
+            return func(*args, **kwargs).zero_() if func in UNINITIALISED else func(*args, **kwargs)
+        return self._call(_name(func), OVERRIDES.get(func, func), args, kwargs, tensors)
+
+    def _call(self, name: str, func: Callable[..., Any], args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """Profile a call, unless it only reads a shape or the like; and say in its errors which call it was."""
+        line, start = _caller(), self.party.recorder.mark()
+        self._line, self._arguments, self._largest, self.busy = line, tensors, -1, True
+        try:
+            result = func(*args, **kwargs)
+        except (RangeError, SecretError, UnsupportedOp) as error:
+            error.args = (f"{name}, at line {line.number} of {line.function}: {error}",)
+            raise
+        except RuntimeError as error:
+            if "data is not allocated" in str(error):  # torch went for the values itself, as torch.tensor([x]) does
+                raise SecretError(f"{name}, at line {line.number} of {line.function}: {NO_VALUE}") from None
+            raise
+        finally:
+            self._arguments, self.busy = [], False
+        if self._largest >= 0:
+            self.party.recorder.add(TORCH, name, start)
+            self.party.recorder.add(LINE, line, start)
+            self.tiny[line] += self._largest <= TINY
+        return result
+
+    def reveal(self, x: Tensor) -> Tensor:
+        """The plain tensor, for every party."""
+
+        def opened(secret: Secret) -> Tensor:
+            self._largest, self.revealed_lines = secret.numel(), self.revealed_lines | secret.facts.lines | self._bit()
+            with self.party.recorder.span(FIXED, "reveal"):
+                return decode(reveal(secret.shares), secret.dtype)
+
+        with torch._C.DisableTorchFunction():
+            return self._call("reveal", opened, (x,), {}, []) if isinstance(x := self.twins.current(x), Secret) else x
+
+    def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """One primitive op. The rules call further ops, which need none of the bookkeeping."""
+        op = describe(func)
+        if self._in_a_rule:
+            return evaluate(func, op, args, kwargs)
+        written = [args[0]] if op.in_place else [kwargs[key] for key in op.outs]
+        with torch._C.DisableTorchFunction():
+            targets = [self._writable(x) for x in written]
+            args = (*targets, *args[1:]) if op.in_place else args
+            self._in_a_rule = True
+            try:
+                result = self._outermost(func, op, args, kwargs | dict(zip(op.outs, targets, strict=False)))
+            finally:
+                self._in_a_rule = False
+            for target in targets if not op.is_view else ():
+                target.facts.writes += 1
+                if target.facts.after_write:
+                    target.facts.after_write()
+        return result if not written else written[0] if len(written) == 1 else tuple(written)
+
+    def _outermost(self, func: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        lines = self._note_operands(op.name, *args, *kwargs.values()) | self._bit()
+        wanted = checking.expected(func, args, kwargs) if self.party.settings.check and checking.applies(op) else None
+        result = evaluate(func, op, args, kwargs)
+        if wanted is not None:
+            checking.verify(op.name, result, wanted)
+        for x in _tensors(result):
+            self._largest = max(self._largest, _work(op, args, x))
+            if isinstance(x, Secret):
+                x.facts.lines |= lines
+                x.facts.serial = x.facts.serial or next(self._serials)
+        return result
+
+    def _bit(self) -> int:
+        return self.lines.setdefault(self._line, 1 << len(self.lines))
+
+    def _note_operands(self, *operands: Any) -> int:
+        """Add them to the line's digest: public ones by value. Returns the lines that the secret ones came from."""
+        lines, digest = 0, self.digests[self._line]
+        for x in _leaves(operands):
+            if isinstance(x, Secret):
+                self.check_owner(x)
+                lines |= x.facts.lines
+                digest = zlib.crc32(repr(x.identity()).encode(), digest)
+            elif isinstance(x, Tensor):
+                digest = zlib.crc32((x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True).tobytes(), digest)
+            elif isinstance(x, (int, float, str)):
+                digest = zlib.crc32(repr(x).encode(), digest)
+        self.digests[self._line] = digest
+        return lines
+
+    def check_owner(self, x: Secret) -> None:
+        """Threads could pass secrets to each other through a captured list or module."""
+        if x.shares.party is not self.party:
+            raise SecretError(f"this secret belongs to another party, or to an earlier run. {DIVERGED}")
+
+    def twin(self, x: Tensor) -> Any:
+        """x as a secret that can be written to."""
+        if not isinstance(self.twins.current(x), Secret):
+            self._note_operands(self.twins.add(x))
+        return self.twins.current(x)
+
+    def _writable(self, x: Tensor) -> Any:
+        """Code inside a call of torch would go on reading the public tensor, so only the caller's may have twins."""
+        public = (y.untyped_storage() for y in self._arguments if not isinstance(y, Secret))
+        if not isinstance(x, Secret) and not any(x.untyped_storage() is storage for storage in public):
+            raise UnsupportedOp("this function writes a secret into a public tensor of its own")
+        return self.twin(x)
+
+
+def _work(op: Op, args: tuple[Any, ...], result: Tensor) -> int:
+    """How many elements an op deals with. One that reads or writes a few places of a large tensor is tiny."""
+    if op.in_place and op.name == "index_put":
+        return max(x.numel() for x in _tensors(args[1:]))
+    return max(result.numel(), 0 if op.is_view or op.name == "index" else _tensors(*args, result)[0].numel())
+
+
+def _leaves(parts: Iterable[Any]) -> list[Any]:
+    """Without the nesting of lists and tuples."""
+    leaves = []
+    for part in parts:
+        leaves += _leaves(part) if isinstance(part, (list, tuple)) else [part]
+    return leaves
+
+
+def _tensors(*parts: Any) -> list[Tensor]:
+    return [x for x in _leaves(parts) if isinstance(x, Tensor)]
+
+
+def _name(func: Any) -> str:
+    name = getattr(func, "__name__", str(func))
+    return (func.__self__.__name__ if name in ("__get__", "__set__") else name).removeprefix("__").removesuffix("__")
+
+
+def _caller() -> Line:
+    """The innermost frame that is neither torch's nor the protocol's."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
