@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from .. import _backend
 from ..kernels import elementwise as _elementwise
 from ..refimpl.vm.cost import on_meta as _on_meta
 from ..refimpl.vm.errors import CaptureError, GuardError
 from ..refimpl.vm.machine import Machine as _Machine
 from ..refimpl.vm.memory import Lifetime, Memory
 from ..refimpl.vm.passes import PASSES, Change
-from . import _hot
+from ..refimpl.vm.passes import HotOps as _HotOps
+from . import _attention, _fused
 
 __all__ = ["PASSES", "VM", "CaptureError", "Change", "GuardError", "Lifetime", "Memory", "capture"]
 
@@ -27,7 +29,7 @@ class VM(_Machine):
         for node in program.graph.nodes:
             if chain := node.meta.get("chain"):
                 inputs = [_on_meta(x.meta["val"], sizes) for x in node.args]
-                layout, _ = _elementwise.layout_of([*inputs, _hot.result_like(chain, inputs)])
+                layout, _ = _elementwise.layout_of([*inputs, _fused.result_like(chain, inputs)])
                 sources.append(_elementwise.source(chain.steps, layout))
         return sources
 
@@ -66,6 +68,13 @@ def capture(
     if isinstance(example_inputs, Mapping):
         example_inputs, example_kwargs = (), {**example_inputs, **(example_kwargs or {})}
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    vm = VM(module, (args, dict(example_kwargs or {})), _hot.HOT_OPS, _hot.backend, names, max_captures)
+    hot = _HotOps(_attention.attention_instruction, _fused.fused_instruction)
+    vm = VM(module, (args, dict(example_kwargs or {})), hot, _backend_in_use, names, max_captures)
     vm.recapture, vm.replay = recapture, replay
     return vm
+
+
+def _backend_in_use() -> tuple[Any, ...]:
+    """A trace of our own ops records it, and it decides how fused ops run."""
+    plugin = _backend._state.plugged_in
+    return (plugin.name, id(plugin)) if plugin else tuple(_backend.wanted())

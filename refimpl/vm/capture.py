@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import passes
 from .effects import Effects
@@ -36,24 +37,48 @@ class Capture:
         with torch.no_grad():
             self.changes = passes.apply(graph, [x for x in names if not self.sharded or x in _ON_ANY_TENSOR], hot)
         self.program, self.frozen = Program(graph), Frozen(graph)
-        self.writes_an_input = Effects(self.traced).writes_an_input
+        effects = Effects(self.traced)
+        self.writes_an_input = effects.writes_an_input
+        self._unobserved = not (effects.writes_outside or self.sharded)
+        self._launches = any(node.meta.get("launches") for node in graph.nodes)
+
+    def run(self, *inputs: Tensor) -> tuple[Any, ...]:
+        """Interpret the program. Gradients must be off."""
+        if is_intercepted():
+            return (self._as_traced if self._launches else self.program)(*inputs)
+        if not self._unobserved:
+            return self.program(*inputs)
+        with torch._C._AutoDispatchBelowADInplaceOrView():  # as in inference mode, no op keeps books for autograd
+            return self.program(*inputs)
+
+    @functools.cached_property
+    def _as_traced(self) -> Program:
+        return Program(self.traced)
 
     @functools.cached_property
     def replays(self) -> Replays:
         """The same program, run through CUDA graphs."""
-        return Replays(self.program, self.sharded)
+        return Replays(self.program.graph, self.run, self.sharded)
 
-    def failure(self, call: Call, sizes: tuple[Any, ...]) -> str | None:
+    def failure(self, call: Call) -> str | None:
         """Why this capture does not hold for a call, or None if it does."""
+        if reason := self.misfit(call):
+            return reason
+        place = self._state.change() or self._moved_weight()
+        return None if place is None else f"{place or 'the function'} has changed"
+
+    def misfit(self, call: Call) -> str | None:
+        """The quick part of `failure`, which looks only at the arguments."""
         if call.kind != self._kind:
             return next(differences(self._kind, call.kind, self._names))
-        if reason := self.guards.failure(sizes):
-            return reason
-        if place := self._state.change() or self.moved_weight():
-            return f"{place} has changed"
-        return None
+        return self.guards.failure(call.sizes)
 
-    def moved_weight(self) -> str | None:
+    def is_outdated_by(self, newer: "Capture") -> bool:
+        """Whether it holds on to a weight that the model no longer has."""
+        current = {id(w) for _, w in newer._state.tensors}
+        return bool(self._moved_weight()) or not all(id(w) in current for _, w in self._state.tensors)
+
+    def _moved_weight(self) -> str | None:
         """The name of a weight that has been given other memory, or another shape or dtype."""
         try:
             if all(map(Tensor.is_set_to, self._now, self._then)):
@@ -62,6 +87,12 @@ class Capture:
             pass
         pairs = zip(self._plain, self._then, strict=True)
         return next((name for (name, w), old in pairs if _place(w) != _place(old)), None)
+
+
+def is_intercepted() -> bool:
+    """Whether a FLOP counter, vmap or the like is following PyTorch's ops, and would miss a kernel launched past it."""
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return transformed or bool(torch._C._len_torch_dispatch_stack()) or torch.jit.is_tracing()
 
 
 def _place(w: Tensor) -> tuple[Any, ...]:

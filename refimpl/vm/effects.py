@@ -120,6 +120,7 @@ class Effects:
         self._returned = self._union(graph.output_node().all_input_nodes)
         self._written = self._union([target for node in graph.nodes for target in written(node)])
         self.writes_an_input = _INPUTS in self._written
+        self.writes_outside = not all(isinstance(storage, fx.Node) for storage in self._written)  # or to a weight
 
     def _storages_of(self, node: fx.Node) -> set[Hashable]:
         if node.op == "placeholder":

@@ -7,3 +7,9 @@ class CaptureError(RuntimeError):
 
 class GuardError(RuntimeError):
     """No capture holds for this call, and capturing again is switched off. The message names the condition."""
+
+
+def depends_on_data(error: Exception) -> bool:
+    """Whether the tracer raised this because Python asked for a value that a fake tensor does not have."""
+    kinds = ("GuardOnDataDependentSymNode", "DataDependentOutputException")
+    return type(error).__name__ in kinds or ".numpy() is not supported" in str(error)

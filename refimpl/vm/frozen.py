@@ -2,7 +2,8 @@
 
 A tensor's version counter would miss `w.data.mul_(2)`, and the running statistics of a batch norm. So we watch the
 storage. PyTorch can mark one copy-on-write, and clears the mark when anything asks for leave to write. As there is no
-other owner, nothing is ever copied. A storage that NumPy or a file also holds is compared with a copy instead.
+other owner, nothing is ever copied. A storage that NumPy, a file or another process also holds is compared with a copy
+instead, and so is a small one on the CPU.
 """
 
 import itertools
@@ -18,6 +19,7 @@ from .program import Program
 from .rewrite import erase_unused
 
 _is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_SMALL = 2**16  # bytes
 _clock = itertools.count(1)
 
 
@@ -37,14 +39,15 @@ class _Watch:
         content = torch.empty(0, dtype=torch.uint8, device=w.device).set_(storage)
         if self.copy is not None and torch.equal(content, self.copy):
             return self.time
-        self.copy = (
-            None if storage.resizable() and not (w.is_cpu and storage.is_shared()) and _mark(w) else content.clone()
-        )
+        self.copy = None if _mark(w) else content.clone()
         self.time = _Watch.latest = next(_clock)
         return self.time
 
 
 def _mark(w: Tensor) -> bool:
+    storage = w.untyped_storage()
+    if not storage.resizable() or (w.is_cpu and (storage.is_shared() or storage.nbytes() <= _SMALL)):
+        return False
     try:
         torch._lazy_clone(w)  # the clone is dropped at once
     except RuntimeError:  # its allocator does not allow it
@@ -72,11 +75,12 @@ class Folded:
         self.bytes = 0 if is_view else self.value.untyped_storage().nbytes()
         self._times = _poll(self.weights)
 
-    def refresh(self) -> None:
-        """Compute it again, if a weight has been written."""
-        if _poll(self.weights) != self._times:
+    def refresh(self) -> bool:
+        """Compute it again if a weight has been written, and say whether one had."""
+        if stale := _poll(self.weights) != self._times:
             self.value.untyped_storage().copy_(self._program()[0].untyped_storage())
             self._times = _poll(self.weights)
+        return stale
 
 
 def freeze(node: fx.Node) -> fx.Node:
@@ -126,12 +130,16 @@ class Frozen:
 
     def __init__(self, graph: fx.Graph) -> None:
         self.folded = [node.meta["folded"] for node in graph.find_nodes(op="placeholder") if "folded" in node.meta]
-        self._weights = [w for folded in self.folded for w in folded.weights]
+        self._weights = list({w.untyped_storage(): w for folded in self.folded for w in folded.weights}.values())
         self._checked = -1
 
-    def refresh(self) -> None:
-        """Bring them up to date. Usually that takes one look at each weight's mark."""
-        if self._checked != _Watch.latest or not all(map(_is_marked, self._weights)):
-            for folded in self.folded:
-                folded.refresh()
-            self._checked = _Watch.latest
+    def refresh(self) -> bool:
+        """Bring them up to date, and say whether any was not. Usually that takes one look at each weight's mark."""
+        if not all(map(_is_marked, self._weights)):
+            _poll(self._weights)
+        if self._checked == _Watch.latest:
+            return False
+        latest = _Watch.latest
+        stale = [folded.refresh() for folded in self.folded]
+        self._checked = latest
+        return any(stale)

@@ -37,6 +37,11 @@ def is_sharded(x: Tensor) -> bool:
     )
 
 
+def is_size(x: Any) -> bool:
+    """For pytree's `is_leaf`, which would otherwise turn a `torch.Size` into a tuple."""
+    return isinstance(x, torch.Size)
+
+
 def why_not_traceable(x: Tensor) -> str | None:
     """A tensor is traced as its shape, strides, dtype and device, so these must be all that there is to it."""
     if type(x) not in _ORDINARY and not is_sharded(x):
@@ -64,7 +69,7 @@ class Call:
     ) -> None:
         self.args, self.kwargs, self.backend = args, kwargs, backend
         flat = not kwargs and all([type(x) is Tensor for x in args])  # the usual case, for which pytree is slow
-        self.leaves, structure = (args, len(args)) if flat else pytree.tree_flatten((args, kwargs))
+        self.leaves, structure = (args, len(args)) if flat else pytree.tree_flatten((args, kwargs), is_size)
         self.tensors: list[Tensor] = []
         self.devices: list[torch.device] = []
         places: dict[int, int] = {}
@@ -73,22 +78,21 @@ class Call:
             if not isinstance(x, Tensor):
                 kinds.append((type(x), repr(x)))  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
                 continue
+            if reason := why_not_traceable(x):
+                raise TypeError(f"an argument is {reason}")
             if (place := places.setdefault(id(x), len(places))) == len(self.tensors):
                 self.tensors.append(x)
                 self.devices.append(stand_in if stand_in and x.is_meta else x.device)
-            kinds.append((place, x.dtype, self.devices[place], x.ndim, is_sharded(x), why_not_traceable(x)))
+            kinds.append((place, x.dtype, self.devices[place], x.ndim, is_sharded(x)))
         if not flat and not kwargs and all(isinstance(x, Tensor) for x in args):
             structure = len(args)
         self.kind = structure, kinds, (*ambient(), backend)
-
-    def sizes(self) -> tuple[Hashable, ...]:
-        """What the guards look at."""
-        return tuple([(x.shape, x.stride(), x.storage_offset()) for x in self.tensors])
+        self.sizes = tuple([(x.shape, x.stride(), x.storage_offset()) for x in self.tensors])  # for the guards
 
     def rebuilt(self, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, in new containers, with these in the place of `self.tensors`."""
         new = dict(zip(map(id, self.tensors), tensors, strict=True))
-        return pytree.tree_map_only(Tensor, lambda x: new[id(x)], (self.args, self.kwargs))
+        return pytree.tree_map_only(Tensor, lambda x: new[id(x)], (self.args, self.kwargs), is_leaf=is_size)
 
     def names(self, function: Callable[..., Any]) -> list[str]:
         """A name for each leaf, such as "x" or "batch['mask']"."""
@@ -98,16 +102,13 @@ class Call:
             parameters = {}.values()  # type: ignore[assignment]
         known = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         named = [(known[i] if i < len(known) else f"args[{i}]", x) for i, x in enumerate(self.args)]
-        paths = [(name, pytree.tree_flatten_with_path(x)[0]) for name, x in (*named, *self.kwargs.items())]
+        paths = [(name, pytree.tree_flatten_with_path(x, is_size)[0]) for name, x in (*named, *self.kwargs.items())]
         return [name + pytree.keystr(path) for name, leaves in paths for path, _ in leaves]
 
     def check(self, names: list[str]) -> None:
-        """Raises TypeError for an argument that cannot be traced, or whose changes could not be seen."""
+        """Raises TypeError for an argument whose changes could not be seen."""
         for name, x in zip(names, self.leaves, strict=True):
-            if isinstance(x, Tensor):
-                if reason := why_not_traceable(x):
-                    raise TypeError(f"{name} is {reason}")
-            elif not isinstance(x, PLAIN):
+            if not isinstance(x, (Tensor, *PLAIN)):
                 raise TypeError(f"{name} is {unknown_type(x)}")
 
 
@@ -137,5 +138,5 @@ def differences(then: tuple[Any, ...], now: tuple[Any, ...], names: list[str]) -
 def _describe(kind: tuple[Any, ...]) -> str:
     if len(kind) == 2:
         return kind[1]
-    _, dtype, device, ndim, sharded, trouble = kind
-    return trouble or f"a {ndim}-dimensional {dtype} {'DTensor' if sharded else 'tensor'} on {device}"
+    _, dtype, device, ndim, sharded = kind
+    return f"a {ndim}-dimensional {dtype} {'DTensor' if sharded else 'tensor'} on {device}"

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..cost import Cost
-from .capture import Capture
+from .capture import Capture, is_intercepted
 from .cost import costs
 from .errors import GuardError
 from .guards import Sizes
@@ -42,27 +43,32 @@ class Machine:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(args, kwargs, self._backend())
+        likely, results, replay = self._cache[0], None, self.replay and not is_intercepted()
+        if replay and likely.replays.harmless and not likely.misfit(call):
+            with torch.no_grad():  # start the GPU now, and check the model while it works
+                results = likely.replays.replayed(call.tensors)
         capture = self._find(call)
         tracked = torch.is_grad_enabled() and _tracked(call, capture)
         with torch.no_grad():
-            capture.frozen.refresh()
-            results = (capture.replays if self.replay else capture.program)(*call.tensors)
+            if capture.frozen.refresh() or capture is not likely or results is None:
+                results = (capture.replays if replay else capture.run)(*call.tensors)
         if self.replay and capture.replays.why_not:
             warnings.warn(f"the program is interpreted and not replayed: {capture.replays.why_not}", stacklevel=2)
         return capture.nest(_without_backward(results, call, capture) if tracked else results)
 
     def _find(self, call: Call) -> Capture:
-        sizes, cache = call.sizes(), self._cache
-        if cache and not (reason := cache[0].failure(call, sizes)):
+        cache = self._cache
+        if cache and not (reason := cache[0].failure(call)):
             return cache[0]
         with self._lock:
-            capture = next((c for c in self._cache if not c.failure(call, sizes)), None)
+            capture = next((c for c in self._cache if not c.failure(call)), None)
             if capture is None:
                 if not self.recapture:
                     raise GuardError(f"the capture does not hold for this call: {reason}")
-                capture = Capture(self._function, call, self._passes, self._hot)
+                with _disable_current_modes():  # a FLOP counter, say, should not count the tracing
+                    capture = Capture(self._function, call, self._passes, self._hot)
                 self.captures += 1
-                self._cache = [c for c in self._cache if not c.moved_weight()]  # or they would keep the old one alive
+                self._cache = [c for c in self._cache if not c.is_outdated_by(capture)]
                 if len(self._cache) >= self._max_captures:
                     full = f"the cache of {self._max_captures} captures is full, and drops one. The last one failed"
                     warnings.warn(f"{full} because {reason}", stacklevel=3)
@@ -73,7 +79,7 @@ class Machine:
         """The program for a call that is not made, and the values of its symbols."""
         call = Call(args, kwargs, self._backend(), stand_in=self._device)
         capture = self._find(call)
-        return capture.program, capture.guards.bind(call.sizes())
+        return capture.program, capture.guards.bind(call.sizes)
 
     def memory(self, /, *args: Any, **kwargs: Any) -> Memory:
         """The live bytes at each instruction of this call, which is not run. Tensors may be on the meta device."""

@@ -4,6 +4,7 @@ All that can be settled before a call is settled here, once: which function an o
 arguments, and which registers it is the last to read.
 """
 
+import copy
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -46,6 +47,16 @@ class Program:
             for register in dead:
                 registers[register] = None  # PyTorch frees a storage when the last view of it has gone
         return tuple(self._results(registers))
+
+    def watched(self, look: Callable[[], object]) -> "Program":
+        """A copy that calls `look` after each op, before anything is freed."""
+
+        def then_look(function: Callable[..., Any], *args: Any) -> Any:
+            return (function(*args), look())[0]
+
+        twin = copy.copy(self)
+        twin._instructions = [x._replace(function=functools.partial(then_look, x.function)) for x in self._instructions]
+        return twin
 
     def __len__(self) -> int:
         return len(self._instructions)

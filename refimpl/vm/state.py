@@ -21,6 +21,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .errors import CaptureError
 from .inputs import PLAIN
 
 _MISSING = object()
@@ -44,6 +45,7 @@ class State:
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.tensors: list[tuple[str, Tensor]] = []
+        self.namespaces: list[dict[str, Any]] = []  # the globals of the user's functions
         self._probes: list[Probe] = []
         self._entries: list[tuple[dict[Any, Any], Any, Any, str]] = []  # dict, key, value, name
         self._whole: list[tuple[dict[Any, Any], set[Any], str]] = []  # dicts that must gain no key either
@@ -57,7 +59,7 @@ class State:
                 queue.extend(self._visit(name, x))
         # In columns, so that a large model's thousands of entries are checked without a Python loop.
         self._owners, self._keys, self._values = ([entry[i] for entry in self._entries] for i in range(3))
-        self._dicts = [owner for owner, _, _ in self._whole]
+        self._empty, self._dicts = ([x for x, _, _ in self._whole if bool(x) is filled] for filled in (False, True))
         self._lengths, self._missing = list(map(len, self._dicts)), [_MISSING] * len(self._keys)
 
     def change(self) -> str | None:
@@ -67,7 +69,7 @@ class State:
             for owner, key, value, name in self._entries:
                 if not _same(dict.get(owner, key, _MISSING), value):
                     return name
-        if list(map(len, self._dicts)) != self._lengths:
+        if any(self._empty) or list(map(len, self._dicts)) != self._lengths:
             owner, keys, name = next(whole for whole in self._whole if len(whole[0]) != len(whole[1]))
             return f"{name or 'the module'} (at {', '.join(map(repr, owner.keys() ^ keys))})"
         for name, read, _, held in self._probes:
@@ -114,6 +116,8 @@ class State:
             yield from ((name, base) for base in x.__bases__)
         elif isinstance(x, random.Random | np.random.Generator | np.random.RandomState):
             self._probe(f"the random generator {name}", lambda: [repr(generator_state(x))], None)
+        elif isinstance(x, torch.jit.ScriptModule):
+            raise CaptureError(f"{name or 'the module'} is TorchScript, whose attributes cannot be watched")
         elif isinstance(x, torch.nn.Module):
             yield from self._watch(vars(x), vars(x).keys() - _UNREAD, dot.__add__, whole=name)
             for part in _MODULE_PARTS:
@@ -133,6 +137,7 @@ class State:
             yield from self._attribute(name, cell, "cell_contents", _cell_contents)
         if function is self._root or _is_users(function.__globals__.get("__name__")):
             yield f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
+            self.namespaces.append(function.__globals__)
             global_names, all_names = _names_in(code)
             for name, value in self._watch(function.__globals__, global_names, str):
                 yield name, value
@@ -186,9 +191,13 @@ def _cell_contents(cell: CellType, key: str, default: None) -> Any:
 
 
 def _holds_settings(x: Any) -> bool:
-    """Loggers, locks and the like change all the time, and decide no result."""
-    library = (type(x).__module__ or "").partition(".")[0]
-    return isinstance(x, SimpleNamespace | argparse.Namespace) or library not in sys.stdlib_module_names
+    """Loggers, locks, PyTorch's machinery and VMs change all the time, and decide no result."""
+    module = f"{type(x).__module__}."
+    if isinstance(x, SimpleNamespace | argparse.Namespace | torch.distributions.Distribution):
+        return True
+    return module.partition(".")[0] not in sys.stdlib_module_names and not module.startswith(
+        ("torch.", "kernelbook.vm.")
+    )
 
 
 def _is_users(module: str | None) -> bool:

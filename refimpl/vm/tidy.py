@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._subclasses import FakeTensor
 
 from .effects import does_nothing, name_of, operands, tensors_in, written
 from .errors import CaptureError
@@ -29,6 +30,8 @@ def tidy(exported: Any, names: Sequence[str], weights: Sequence[tuple[str, Tenso
     sources = exported.graph.find_nodes(op="placeholder")
     lifted = exported.graph_signature.input_specs[: len(sources) - len(names) - len(weights)]
     literals = [(f"literal{i}", exported.constants[spec.target]) for i, spec in enumerate(lifted)]
+    if any(isinstance(x, FakeTensor) for _, x in literals):
+        raise CaptureError("the function makes a tensor in a way that tracing cannot follow, as `as_subclass` does")
     inputs = []
     for source, (name, weight) in zip(sources, [*literals, *((name, None) for name in names), *weights], strict=True):
         inputs.append(node := graph.placeholder(source.name))

@@ -21,7 +21,7 @@ PASSES = ("dead_code", "common_subexpressions", "constant_folding", "batch_norm"
 class HotOps(NamedTuple):
     """The fast ops that passes put in. With no launcher for its device, a fused op runs its parts in turn."""
 
-    attention: Callable[..., object]
+    attention: Callable[[], Callable[..., object]]  # makes the function for one instruction
     launcher: Launcher
 
 

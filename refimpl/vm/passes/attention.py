@@ -11,6 +11,7 @@ Attention with dropout stays, since our kernels would draw a different mask from
 """
 
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -21,14 +22,15 @@ from ..guards import expression
 from ..rewrite import insert, replace
 
 
-def route_attention(graph: fx.Graph, fast: Callable[..., Any]) -> None:
-    """`fast(q, k, v, mask, causal, scale)` takes (B, H, S, D), with grouped heads, and aligns `causal` top-left."""
+def route_attention(graph: fx.Graph, fast: Callable[[], Callable[..., Any]]) -> None:
+    """`fast()(q, k, v, mask, causal, scale)` takes (B, H, S, D), with grouped heads, and aligns `causal` top-left."""
     effects = Effects(graph)
     found = {node: call for node in graph.nodes if (call := _called(node) or _written_out(node, effects))}
     for node in reversed(found):  # an earlier one may be a later one's operand
         q, k, v = (x.meta["val"] for x in found[node][:3])
         if _is_plain(q, k, v, node.meta["val"]):
-            replace(node, insert(node, _in_layout_of(node.meta["val"], fast), found[node]))
+            traced = node.meta["val"]
+            replace(node, insert(node, _in_layout_of(traced, fast()), found[node], launches=traced.is_cuda))
 
 
 def _called(node: fx.Node) -> tuple[Any, ...] | None:
@@ -64,17 +66,18 @@ def _is_plain(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> bool:
     if not (q.ndim == k.ndim == v.ndim == 4 and q.dtype == k.dtype == v.dtype and out.is_floating_point()):
         return False
     qs, ks, vs, outs = ([expression(size) for size in x.shape] for x in (q, k, v, out))
-    return qs[:2] == outs[:2] and qs[0] == ks[0] and ks[:3] == vs[:3] and math.prod(ks) != 0
+    return qs[:2] == outs[:2] and qs[0] == ks[0] and ks[:2] == vs[:2] and math.prod(ks) != 0
 
 
 def _in_layout_of(traced: Tensor, fast: Callable[..., Any]) -> Callable[..., Tensor]:
     """Later ops may take views that suit only the layout which PyTorch's attention would have given."""
     order = sorted(range(4), key=lambda axis: -_in_example(traced.stride(axis)))
-    back = [order.index(axis) for axis in range(4)]
+    back, in_order = [order.index(axis) for axis in range(4)], operator.itemgetter(*order)
 
     def attention(*args: Any) -> Tensor:
         out = fast(*args)
-        return out if (laid := out.permute(order)).is_contiguous() else laid.contiguous().permute(back)
+        steps = in_order(out.stride())
+        return out if steps[0] >= steps[1] >= steps[2] >= steps[3] else out.permute(order).contiguous().permute(back)
 
     return attention
 

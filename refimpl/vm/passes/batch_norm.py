@@ -18,7 +18,7 @@ from .constant_folding import is_frozen
 
 def folded_weight(w: Tensor, gamma: Tensor | None, variance: Tensor, eps: float) -> Tensor:
     """w' in w's dtype and layout, rounded once."""
-    return torch.empty_like(w).copy_(w * _scale(gamma, variance, eps).view(-1, *[1] * (w.ndim - 1)))
+    return torch.mul(w, _scale(gamma, variance, eps).view(-1, *[1] * (w.ndim - 1)), out=torch.empty_like(w))
 
 
 def folded_bias(

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from ..effects import Effects, tensors_in
 from ..frozen import freeze
+from ..rewrite import erase_unused
 
 _FREE_BYTES = 2**20  # a result may be this large, or twice its operands: more would trade too much memory for time
 
@@ -29,6 +30,7 @@ def fold_constants(graph: fx.Graph) -> None:
     for node in reversed(last):
         if isinstance(node.meta["val"], Tensor):
             freeze(node)
+    erase_unused(*(node for node in graph.nodes if node in constants))
 
 
 def is_frozen(node: fx.Node, effects: Effects) -> bool:

@@ -77,7 +77,7 @@ def _fuse(members: list[fx.Node], launcher: Launcher) -> None:
     spare = (i for i, x in enumerate(inputs) if _is_private(x, members) and _layout(x.meta["val"]) == _layout(result))
     overwritten = next(spare, None)
     if kernel := launcher(chain, result.device, overwritten):
-        node = insert(last, kernel, inputs, shares=[overwritten])
+        node = insert(last, kernel, inputs, shares=[overwritten], launches=True)
     else:
         node = insert(last, chain.unfused, inputs, unfused=chain.program.graph)
         if all(written(member) and member.args[0] in (inputs[0], *members) for member in members):

@@ -1,0 +1,1 @@
+"""The graph VM's benchmark."""

@@ -1,0 +1,92 @@
+"""`kb.attention` as an instruction.
+
+Checking a call, choosing its rung and packing its launch take Python longer than a small kernel runs. An instruction
+sees the same layouts call after call, and mostly the same addresses too, because PyTorch's allocator hands out the
+same blocks in the same order. So it does that work once for each, and afterwards only launches.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from torch import Tensor
+
+from .._attention import attention as _attention
+from .._attention import passes, scaled_dot_product_attention
+from .._attention.call import Call, problem_of, variant_of
+from .._attention.checks import checked_scale
+from .._backend import Choice, last_rung, machine_for, note_choice
+from ..kernels.attention import Extras
+from ..kernels.launcher import Grid, Kernel, TensorMap, prepare
+
+_MAX_REMEMBERED = 64
+
+
+def attention_instruction() -> Callable[..., Tensor]:
+    """`attention(q, k, v, mask, causal, scale)`, with `causal` aligned top-left, as in PyTorch."""
+    plans: dict[Hashable, _Plan] = {}
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float | None) -> Tensor:
+        key = q.shape, k.shape, v.shape, q.stride(), k.stride(), v.stride(), scale
+        if (plan := plans.get(key)) and not (q.is_neg() or k.is_neg() or v.is_neg()):
+            return plan(q, k, v)
+        if causal and q.shape[2] != k.shape[2]:  # only here does top-left differ from our bottom-right
+            return scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=True)
+        out, choice = _attention(q, k, v, mask=mask, causal=causal, scale=scale), last_rung()
+        unchanged = (
+            mask is None and out.dtype == q.dtype and (scale is None or scale > 1e-20) and q.numel() and k.numel()
+        )
+        if unchanged and choice in (Choice("cuda", "hopper"), Choice("cuda", "tensor_core")):
+            if len(plans) >= _MAX_REMEMBERED:
+                plans.clear()
+            plans[key] = _Plan(q, k, v, Call(checked_scale(scale, q.shape[3]), right=0 if causal else -1), choice)
+        return out
+
+    return attention
+
+
+class _Plan:
+    """One layout of q, k and v."""
+
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, call: Call, choice: Any) -> None:
+        self._choice, self._machine = choice, machine_for(choice, q.device)
+        self._problem = problem_of(q, k, variant_of(q, v, Extras(), call, False), Extras(), call)
+        blanks = passes.blank_forward(choice.rung, q, v, self._problem)
+        self._results = [(x.shape, x.stride(), x.dtype) for x in blanks]
+        self._prepared: dict[tuple[int, ...], tuple[Callable[..., None], list[int]]] = {}
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        note_choice(self._choice)
+        tensors = [q, k, v, *[q.new_empty_strided(shape, steps, dtype=dtype) for shape, steps, dtype in self._results]]
+        if known := self._prepared.get(tuple(map(Tensor.data_ptr, tensors))):
+            known[0](*[tensors[i] for i in known[1]])
+            return tensors[3]
+        del tensors[3:]  # so that the rung is given those same blocks
+        noted = _Noting(self._machine)
+        tensors += passes.forward(self._choice.rung, noted, q, k, v, self._problem)
+        self._remember([x.data_ptr() for x in tensors], noted.launches)
+        return tensors[3]
+
+    def _remember(self, addresses: list[int], launches: list[tuple[Kernel, Grid, tuple[Any, ...]]]) -> None:
+        """Only if one launch on these very tensors is all that the rung did: it may have copied one first."""
+        if len(launches) != 1:
+            return
+        kernel, grid, args = launches[0]
+        mapped = [x.tensor.data_ptr() for x in args if isinstance(x, TensorMap)]
+        plain = [x.data_ptr() for x in args if isinstance(x, Tensor)]
+        if {*mapped, *plain} == set(addresses):
+            if len(self._prepared) >= _MAX_REMEMBERED:
+                self._prepared.clear()
+            launch = prepare(self._machine, kernel, grid, *args)
+            self._prepared[tuple(addresses)] = launch, [addresses.index(address) for address in plain]
+
+
+class _Noting:
+    """A `Machine` that notes each launch that it passes on."""
+
+    def __init__(self, machine: Any) -> None:
+        self._machine, self.capability, self.multiprocessors = machine, machine.capability, machine.multiprocessors
+        self.launches: list[tuple[Kernel, Grid, tuple[Any, ...]]] = []
+
+    def launch(self, kernel: Kernel, grid: Grid, *args: Any) -> None:
+        self.launches.append((kernel, grid, args))
+        self._machine.launch(kernel, grid, *args)

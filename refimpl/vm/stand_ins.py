@@ -1,0 +1,82 @@
+"""Fake tensors in the place of real ones, while a function is traced."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+
+from .errors import CaptureError, depends_on_data
+from .inputs import is_size, why_not_traceable
+
+_REFUSED: dict[Any, str] = {  # a fake tensor would answer these, and the graph would show nothing of it
+    Tensor.data.__set__: "assigns to a tensor's .data (use copy_)",  # type: ignore[attr-defined]
+    Tensor.grad.__get__: "reads a tensor's .grad",  # type: ignore[union-attr]
+    **dict.fromkeys(
+        (Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.is_set_to, Tensor.__dlpack__),
+        "asks for a tensor's memory",
+    ),
+}
+_REPLACED: dict[Any, Any] = {
+    Tensor.data.__get__: Tensor.detach,  # type: ignore[attr-defined]
+    # It leaves no trace if the fake tensor is contiguous, and a real op may lay out its result otherwise.
+    Tensor.contiguous: torch.ops.aten.contiguous.default,
+    torch._C._set_grad_enabled: lambda enabled: None,  # a program always runs without gradients
+}
+
+
+class StandIns(TorchFunctionMode):
+    """Gives every op each weight's fake. A real tensor that is not among `weights` is added to them.
+
+    If this is the second trace, such a tensor must have been made by the function itself.
+    """
+
+    def __init__(self, weights: list[tuple[str, Tensor]], fakes: list[Tensor], again: bool) -> None:
+        super().__init__()
+        self.weights, self._again = weights, again
+        self._made: list[Tensor] = []  # kept alive, so that their ids stay their own
+        self.error: Exception | None = None
+        self.known = {id(w): fake for (_, w), fake in zip(weights, fakes, strict=True)}
+
+    def fake(self, x: Tensor) -> Tensor:
+        """The tensor that stands for x."""
+        if isinstance(x, FakeTensor) or torch._C._functorch.is_functorch_wrapped_tensor(x):
+            return x
+        if id(x) not in self.known:
+            if reason := why_not_traceable(x):
+                raise CaptureError(f"the function uses a tensor that is {reason}")
+            if not self._again:
+                self.weights.append((f"unnamed{len(self.weights)}", x))
+                self.known[id(x)] = blank(x, x.device)
+            elif x.is_cpu and not x.untyped_storage().resizable():  # from NumPy: a constant, copied for each call
+                self._made.append(x)
+                self.known[id(x)] = x.clone()
+            else:
+                raise CaptureError("the function makes a tensor in a way that tracing cannot follow")
+        return self.known[id(x)]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return self._call(func, args, kwargs or {})
+        except Exception as error:
+            if isinstance(error, CaptureError) or depends_on_data(error):
+                self.error = error  # the function may catch it, and go a way that it would not go on real tensors
+            raise
+
+    def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in _REFUSED:
+            raise CaptureError(f"the function {_REFUSED[func]}, which cannot be replayed")
+        if kwargs.get("generator") is not None:
+            raise CaptureError("the function draws from a torch.Generator of its own: use the default one")
+        args, kwargs = pytree.tree_map_only(Tensor, self.fake, (args, kwargs), is_leaf=is_size)
+        return _REPLACED.get(func, func)(*args, **kwargs)
+
+
+def blank(x: Tensor, device: torch.device) -> Tensor:
+    """A tensor laid out like x. For a DTensor, like the whole of it."""
+    if not x.storage_offset():
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=device)
+    end = x.storage_offset() + sum(size * step for size, step in zip(x.shape, x.stride(), strict=True)) + 1
+    return torch.empty(end, dtype=x.dtype, device=device).as_strided(x.shape, x.stride(), x.storage_offset()).detach()
