@@ -10,10 +10,12 @@ from collections.abc import Mapping, Sequence
 from types import ModuleType
 
 from . import __version__, _doctor, _lab
+from ._course import command as course
 from ._errors import UserError
 from .bench._attention import command as bench_attention
 from .bench._decode import command as bench_decode
 from .bench._deform_conv import command as bench_deform_conv
+from .bench._grading import command as bench_grading
 from .bench._llama import command as bench_llama
 from .bench._matmul import command as bench_matmul
 from .bench._mpc import command as bench_mpc
@@ -21,11 +23,12 @@ from .bench._rope import command as bench_rope
 from .bench._simulator import command as bench_simulator
 from .bench._vm import command as bench_vm
 
-_COMMANDS = {"lab": _lab, "doctor": _doctor}
+_COMMANDS = {"lab": _lab, "doctor": _doctor, "course": course}
 _BENCHMARKS = {
     "attention": bench_attention,
     "decode": bench_decode,
     "deform-conv": bench_deform_conv,
+    "grading": bench_grading,
     "llama": bench_llama,
     "matmul": bench_matmul,
     "mpc": bench_mpc,

@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ._errors import UserError
+from ._files import write_whole
 
 _FIRST_LESSON = "00_start_here.ipynb"
 _RECORD = ".kernelbook-lessons.json"  # the hash of each file as it was copied
@@ -68,15 +69,17 @@ def copy_lessons(source: Path, folder: Path) -> list[str]:
         name = lesson.relative_to(source).as_posix()
         if not lesson.is_file() or lesson.suffix in _NOT_LESSONS or "/." in f"/{name}":
             continue
+        if name.startswith("assignments/"):  # the masters hold the solutions: `kernelbook course` makes student copies
+            continue
         target, fresh = folder / name, _hash(lesson)
         present = _hash(target) if target.is_file() else None
         if os.path.lexists(target) and (present is None or present not in (fresh, copied.get(name))):
             kept.append(name)
             continue
         if present != fresh:
-            _write(target, lesson.read_bytes())
+            write_whole(target, lesson.read_bytes())
         copied[name] = fresh
-    _write(folder / _RECORD, json.dumps(copied, indent=1).encode())
+    write_whole(folder / _RECORD, json.dumps(copied, indent=1).encode())
     return kept
 
 
@@ -90,11 +93,3 @@ def _read_record(folder: Path) -> dict[str, str]:
 
 def _hash(path: Path) -> str:
     return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _write(path: Path, data: bytes) -> None:
-    """All or nothing: half a lesson would pass for the user's edit, and be kept."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
-    partial.write_bytes(data)
-    partial.replace(path)

@@ -4,6 +4,7 @@ from ._attention.result import AttentionResult
 from ._decode.result import DecodeResult
 from ._deform_conv.result import DeformConvResult
 from ._environment import Environment
+from ._grading.result import GradingResult
 from ._llama.result import LlamaLoss, LlamaResult
 from ._matmul.result import MatmulResult
 from ._results import read_results
@@ -14,6 +15,7 @@ __all__ = [
     "DecodeResult",
     "DeformConvResult",
     "Environment",
+    "GradingResult",
     "LlamaLoss",
     "LlamaResult",
     "MatmulResult",

@@ -28,12 +28,12 @@ def read_table(path: Path, columns: Mapping[str, Callable[[str], Any]], build: C
     The header is found wherever it is, in any order, letter case and delimiter. Empty rows and # comments are skipped.
     A ValueError from a parser or from `build` becomes a UserError that names the row.
     """
-    text = _decode(path)
+    text = decode(path)
     delimiter, header_row, header = _find_header(path, text, list(columns))
-    if unused := [title for title in header if title and _key(title) not in map(_key, columns)]:
+    if unused := [title for title in header if title and title_key(title) not in map(title_key, columns)]:
         print(f"{path}: ignoring the columns {', '.join(map(repr, unused))}", file=sys.stderr)
     built = []
-    for number, cells in _rows(path, text, delimiter):
+    for number, cells in rows_of(path, text, delimiter):
         if number > header_row and cells != header and not cells[0].startswith("# "):
             try:
                 built.append(build(**_parse(cells, header, columns)))
@@ -64,7 +64,8 @@ def boolean(text: str) -> bool:
     return text.lower() in _TRUE
 
 
-def _decode(path: Path) -> str:
+def decode(path: Path) -> str:
+    """A table's text, in any of the encodings that spreadsheets write."""
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -81,7 +82,7 @@ def _decode(path: Path) -> str:
     return unicodedata.normalize("NFKC", text)
 
 
-def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def rows_of(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """The rows that hold something, numbered as in a spreadsheet, without their trailing empty cells."""
     number = 0
     try:
@@ -99,15 +100,17 @@ def _rows(path: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str
 
 def _find_header(path: Path, text: str, names: Sequence[str]) -> tuple[str, int, list[str]]:
     """The delimiter, number and cells of the first row that has the most of `names`."""
-    wanted = {_key(name) for name in names}
-    rows = ((delimiter, number, cells) for delimiter in _DELIMITERS for number, cells in _rows(path, text, delimiter))
-    delimiter, number, header = max(rows, key=lambda row: len(wanted & set(map(_key, row[2]))), default=(",", 0, []))
-    keys = [_key(title) for title in header]
+    wanted = {title_key(name) for name in names}
+    rows = ((delimiter, number, cells) for delimiter in _DELIMITERS for number, cells in rows_of(path, text, delimiter))
+    delimiter, number, header = max(
+        rows, key=lambda row: len(wanted & set(map(title_key, row[2]))), default=(",", 0, [])
+    )
+    keys = [title_key(title) for title in header]
     if not wanted & set(keys):
         raise UserError(f"{path} has no header row with the columns {', '.join(names)}")
-    if missing := [name for name in names if _key(name) not in keys]:
+    if missing := [name for name in names if title_key(name) not in keys]:
         raise UserError(f"{path}, row {number}: the header has no column {', '.join(missing)}")
-    if repeated := [name for name in names if keys.count(_key(name)) > 1]:
+    if repeated := [name for name in names if keys.count(title_key(name)) > 1]:
         raise UserError(f"{path}, row {number}: the header has more than one column {', '.join(repeated)}")
     return delimiter, number, header
 
@@ -115,9 +118,9 @@ def _find_header(path: Path, text: str, names: Sequence[str]) -> tuple[str, int,
 def _parse(cells: list[str], header: list[str], columns: Mapping[str, Callable[[str], Any]]) -> dict[str, Any]:
     if len(cells) > len(header):
         raise ValueError(f"it has {len(cells)} cells and the header has {len(header)}")
-    texts, values = dict(zip(map(_key, header), cells, strict=False)), {}
+    texts, values = dict(zip(map(title_key, header), cells, strict=False)), {}
     for name, parse in columns.items():
-        if not (text := texts.get(_key(name))):
+        if not (text := texts.get(title_key(name))):
             raise ValueError(f"{name} is empty")
         try:
             values[name] = parse(text)
@@ -126,6 +129,6 @@ def _parse(cells: list[str], header: list[str], columns: Mapping[str, Callable[[
     return values
 
 
-def _key(title: str) -> str:
+def title_key(title: str) -> str:
     """A title without its case and punctuation, so that "Batch Size" is batch_size."""
     return re.sub(r"[\W_]", "", title.lower())

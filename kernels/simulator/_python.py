@@ -224,6 +224,8 @@ def from_host(value: Any, name: str) -> Any:
         return CudaName()
     if isinstance(value, ModuleType) and value.__name__ in ("numba.cuda", "numba.cuda.cg", "numba.cuda.libdevice"):
         return CudaName(value.__name__.removeprefix("numba.cuda").lstrip("."))
+    if isinstance(value, ModuleType):  # after a compilation, some of Numba's have a `__module__` and pass for types
+        return value
     if isinstance(value, int) and not isinstance(value, bool):
         return np.uint64(value) if value >= 2**63 else int(value)
     if hasattr(value, "py_func"):  # what cuda.jit returns

@@ -1,0 +1,72 @@
+"""A student's page of feedback. It has each check's title and message, and never its code."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from html import escape
+
+from .grades import Grade
+from .master import Cell, Master
+
+_MEANINGS = {
+    "correct": "Every check passed.",
+    "wrong": "Your notebook ran, and some checks failed.",
+    "missing": "No notebook of this assignment was found.",
+    "corrupt": "Your file could not be read as a notebook.",
+    "crashed": "A cell brought Python down. The other cells were still run.",
+    "timed_out": "A cell ran out of time. The other cells were run for as long as time was left.",
+    "ungraded": "Your notebook has not been graded yet.",
+}
+_STYLE = """
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 52em; margin: 2em auto; padding: 0 1em; color: #222 }
+h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em } p, h1 { overflow-wrap: anywhere }
+table { border-collapse: collapse; width: 100% } td, th { padding: .4em .6em; vertical-align: top; text-align: left }
+tr { border-top: 1px solid #ddd } td:first-child { white-space: nowrap; width: 1%; font-weight: 600 }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; font-size: .85em }
+pre { background: #f5f5f5; padding: .6em; margin: .4em 0 0 }
+.correct { color: #00704f } .wrong, .crashed, .timed_out { color: #b3261e }
+"""
+
+
+def page_name(grade: Grade) -> str:
+    """Safe in any file system, and different for any two students."""
+    words = re.sub(r"[\W_]+", "-", str(grade.student)).strip("-").encode()[:100].decode(errors="ignore")
+    return f"{words or 'student'}-{hashlib.sha256(ascii((*grade.student, grade.file)).encode()).hexdigest()[:8]}.html"
+
+
+def page(master: Master, grade: Grade) -> bytes:
+    """All that comes from the student is escaped, and the page's policy forbids scripts besides."""
+    total = sum(check.points or 0 for check in master.checks)
+    title = escape(f"{master.name}: {grade.student}")
+    score = "" if grade.score is None else f"<b>{grade.score:g} of {total:g} points.</b> "
+    head = f"""<!doctype html>
+<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title><style>{_STYLE}</style>
+<h1>{title}</h1><p>{score}{_MEANINGS[grade.status]}</p>"""
+    return "\n".join([head, *_body(grade), "</html>\n"]).encode()
+
+
+def _body(grade: Grade) -> Iterator[str]:
+    if grade.file:
+        yield f"<p>File: {escape(grade.file)}</p>"
+    if not grade.results:
+        yield f"<p>{escape(grade.note)}</p>"
+        return
+    yield "<table><tr><th>Points</th><th>Check</th></tr>"
+    for cell, outcome in grade.results:
+        if cell.points is not None:
+            message = f"<pre>{escape(outcome.message)}</pre>" if outcome.message else ""
+            points = f'<td class="{outcome.status}">{outcome.score:g} of {cell.points:g}</td>'
+            yield f"<tr>{points}<td>{escape(_title(cell))}{message}</td></tr>"
+    yield "</table>"
+    failed = [(cell, outcome) for cell, outcome in grade.results if cell.points is None and outcome.status != "correct"]
+    if failed:
+        yield "<h2>Other cells that failed</h2><p>These carry no points, but a check may depend on them.</p>"
+    for cell, outcome in failed[:20]:
+        yield f"<p>In {escape(cell.name)}:</p><pre>{escape(outcome.message)}</pre>"
+
+
+def _title(check: Cell) -> str:
+    first = check.source.partition("\n")[0]
+    return first.lstrip("# ") if first.startswith("#") and "HIDDEN TESTS" not in first else check.name

@@ -1,0 +1,169 @@
+"""`kernelbook course grade`: collect, run what has not been run, and report."""
+
+import contextlib
+import fcntl
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from tqdm import tqdm
+
+from .._errors import UserError
+from .._files import write_whole
+from . import runner
+from .feedback import page, page_name
+from .folder import Course
+from .grades import Grade, Results, bundles, grade_of
+from .handed_in import Entry, collect
+from .ledger import Ledger, unused_name
+from .master import Cell, Master
+from .roster import Student, read_roster, whose
+from .spreadsheet import spreadsheet
+from .watchdog import Limits
+
+
+def grade(
+    course: Course, name: str, submissions: Path | None, roster_file: Path | None, limits: Limits, jobs: int,
+    regrade: bool = False, fresh: bool = False,
+) -> list[Grade]:  # fmt: skip
+    """Writes grades.csv and feedback/ in the course's grades/NAME, and returns the grades."""
+    master, folder = Master.read(course.folder / "source" / name), course.folder / "grades" / name
+    roster_file = roster_file or next(course.folder.glob("roster.csv"), None)
+    roster = read_roster(roster_file) if roster_file else []
+    if submissions and course.folder.resolve().is_relative_to(submissions.resolve()):
+        raise UserError(f"{submissions} holds the course itself: name a folder that has only submissions")
+    batch = collect(submissions, name) if submissions else []
+
+    with _alone(folder):
+        ledger = Ledger(folder / "ledger")
+        if fresh:
+            ledger.set_aside()
+        if not (entries := _added(ledger.entries(), batch, roster)):
+            raise UserError(f"nothing has been handed in for {name} yet: name a folder or a zip of submissions")
+        ledger.save_entries(entries)
+        everyone = bundles(entries, roster)
+        programs = [master.joined(entry.code or []) for bundle in everyone for entry in bundle.notebooks]
+        work = {master.fingerprint(cells): cells for cells in programs}
+        for fingerprint in work if regrade else ():
+            ledger.forget(fingerprint)
+        failures = _run_all(master, work, ledger, limits, jobs)
+
+        def results_of(entry: Entry) -> Results | str:
+            fingerprint = master.fingerprint(cells := master.joined(entry.code or []))
+            outcomes = ledger.outcomes(fingerprint, limits)
+            return failures[fingerprint] if outcomes is None else list(zip(cells, outcomes, strict=True))
+
+        grades = [grade_of(bundle, results_of) for bundle in everyone]
+        _report(master, grades, folder)
+    for bundle in everyone:
+        if bundle.doubt or len(bundle.notebooks) > 1:
+            print(f"{str(bundle.student)!r}: {bundle.doubt or 'Several notebooks; the best counts.'}", file=sys.stderr)
+    return grades
+
+
+@contextlib.contextmanager
+def _alone(folder: Path) -> Iterator[None]:
+    """Two gradings of one assignment would overwrite each other's lists. The lock dies with the process."""
+    (folder / "ledger").mkdir(parents=True, exist_ok=True)
+    with (folder / "ledger" / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"{folder.name} is being graded by another command: wait for that to end") from None
+        yield
+
+
+def _added(earlier: Sequence[Entry], batch: Sequence[Entry], roster: Sequence[Student]) -> list[Entry]:
+    """A notebook gives way to a readable one with its path, or to itself if its old name fitted no student."""
+    paths, notebooks = {entry.path for entry in batch}, {entry.path: entry.code for entry in batch if entry.code}
+
+    def replaced(entry: Entry) -> bool:
+        if not entry.code:
+            return entry.path in paths
+        if notebooks.get(entry.path, entry.code) != entry.code:
+            print(f"{'/'.join(entry.path)!r} replaces an earlier notebook of that name.", file=sys.stderr)
+        unclaimed = bool(roster) and len(whose(entry.path, roster)) != 1
+        return entry.path in notebooks or (unclaimed and entry.code in notebooks.values())
+
+    return [*(entry for entry in earlier if not replaced(entry)), *batch]
+
+
+def _run_all(
+    master: Master, work: Mapping[str, list[Cell]], ledger: Ledger, limits: Limits, jobs: int
+) -> dict[str, str]:
+    """Runs whatever has no outcome in the ledger. Returns why the grader failed, for any that still have none."""
+    waiting = [fingerprint for fingerprint in work if ledger.outcomes(fingerprint, limits) is None]
+    if not waiting:
+        return {}
+    print("Submissions are code, and run with all your rights: this should be a disposable account or machine.")
+    print(
+        f"{len(waiting)} different notebooks to run, {jobs} at a time; {len(work) - len(waiting)} are done.", flush=True
+    )
+    stop, failures = threading.Event(), {}
+
+    def run_one(fingerprint: str) -> None:
+        ledger.save_outcomes(fingerprint, limits, runner.run(work[fingerprint], master.files, limits, stop))
+
+    with _terminating_as_interrupt(), ThreadPoolExecutor(jobs) as pool:
+        try:
+            pool.submit(_check_solution, master, limits, stop).result()
+            running = {pool.submit(run_one, fingerprint): fingerprint for fingerprint in waiting}
+            for done in tqdm(as_completed(running), total=len(running), unit="notebook", file=sys.stderr):
+                if error := done.exception():
+                    failures[running[done]] = f"{type(error).__name__}: {error}"
+        except KeyboardInterrupt:
+            print("\nThe finished runs are saved. The same command goes on from here.", file=sys.stderr)
+            raise
+        finally:
+            stop.set()
+            pool.shutdown(cancel_futures=True)
+    return failures
+
+
+def _check_solution(master: Master, limits: Limits, stop: threading.Event) -> None:
+    """A broken install, or limits too tight for this machine, must not become a whole class of zeros."""
+    try:
+        outcomes = runner.run(cells := master.joined(master.solution), master.files, limits, stop)
+    except RuntimeError as error:
+        raise UserError(f"no Jupyter kernel could be started, so nothing was graded: {error}") from error
+    failed = [(cell, outcome) for cell, outcome in zip(cells, outcomes, strict=True) if outcome.status != "correct"]
+    if any(cell.points is not None for cell, _ in failed):
+        cell, outcome = failed[0]
+        raise UserError(
+            f"{master.name}'s own solution fails here, so nothing was graded. In {cell.name}: {outcome.message}"
+        )
+
+
+@contextlib.contextmanager
+def _terminating_as_interrupt() -> Iterator[None]:
+    """So that `kill`, or a closed terminal, leaves no kernel behind either."""
+    in_main = threading.current_thread() is threading.main_thread()
+    wanted = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main and signal.getsignal(n) == signal.SIG_DFL]
+    for number in wanted:
+        signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        for number in wanted:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _report(master: Master, grades: Sequence[Grade], folder: Path) -> None:
+    pages = {f"feedback/{page_name(grade)}": grade for grade in grades}
+    for name, each in pages.items():
+        write_whole(folder / name, page(master, each))
+    for stale in folder.glob(f"feedback/*-{'[0-9a-f]' * 8}.html"):
+        if f"feedback/{stale.name}" not in pages:
+            stale.unlink()
+
+    path, last_written = folder / "grades.csv", folder / "ledger" / "grades.csv"
+    if path.exists() and not (last_written.exists() and path.read_bytes() == last_written.read_bytes()):
+        print(f"You had edited {path}. Your version is now {path.rename(unused_name(path)).name}.")
+    for each_path in path, last_written:
+        write_whole(each_path, spreadsheet(master, pages))
+    counts = ", ".join(f"{count} {status}" for status, count in Counter(grade.status for grade in grades).most_common())
+    print(f"{counts}.\nGrades: {path}\nFeedback: {folder / 'feedback'}")
