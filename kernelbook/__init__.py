@@ -2,6 +2,7 @@
 
 import importlib as _importlib
 from pathlib import Path as _Path
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 # In a checkout, refimpl/, kernels/, figures/ and notebooks/ stand beside this folder. An install puts them inside it.
@@ -20,8 +21,14 @@ from ._attention import (  # noqa: E402
 from ._backend import Unsupported, backend, last_rung  # noqa: E402
 from ._deform_conv import DeformConv2d, deform_conv2d  # noqa: E402
 from ._matmul import matmul  # noqa: E402
+from ._ring_matmul import ring_matmul  # noqa: E402
 from ._rowwise import apply_rope, rms_norm, swiglu  # noqa: E402
 from ._transformers import register_with_transformers  # noqa: E402
+
+if _TYPE_CHECKING:
+    from . import backends, course, llama, mpc, vm  # noqa: F401
+
+_LAZY = ("backends", "course", "llama", "mpc", "vm")
 
 __version__ = "0.1.0"
 __all__ = [
@@ -37,6 +44,7 @@ __all__ = [
     "last_rung",
     "matmul",
     "register_with_transformers",
+    "ring_matmul",
     "rms_norm",
     "rope",
     "scaled_dot_product_attention",
@@ -46,9 +54,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> _Any:
-    """`kb.llama`, `kb.mpc` and `kb.vm` are imported at their first use, since each needs libraries of its own."""
-    if name in ("backends", "llama", "mpc", "vm"):
+    """These are imported at their first use, so that an op starts quickly."""
+    if name in _LAZY:
         return _importlib.import_module(f".{name}", __name__)
-    if name == "ring_matmul":
-        return _importlib.import_module("._ring_matmul", __name__).ring_matmul
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -75,7 +75,7 @@ def _once(owner: object, form: object, build: Callable[[], T]) -> T:
     forms = _kept.setdefault(owner, {})
     if form not in forms:
         forms[form] = build()
-    return forms[form]  # type: ignore[no-any-return]
+    return forms[form]
 
 
 def _convert(rule: Rule, backend: Backend, q: Tensor, k_len: int) -> _Converted:

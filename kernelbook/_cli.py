@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
 
-from . import __version__, _doctor, _lab
+from . import __version__, _doctor, _lab, _site
 from ._course import command as course
 from ._errors import UserError
 from .bench._attention import command as bench_attention
@@ -23,7 +23,7 @@ from .bench._rope import command as bench_rope
 from .bench._simulator import command as bench_simulator
 from .bench._vm import command as bench_vm
 
-_COMMANDS = {"lab": _lab, "doctor": _doctor, "course": course}
+_COMMANDS = {"lab": _lab, "doctor": _doctor, "site": _site, "course": course}
 _BENCHMARKS = {
     "attention": bench_attention,
     "decode": bench_decode,

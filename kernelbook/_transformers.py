@@ -49,7 +49,7 @@ def _mask(*args: Any, config: Any = None, **options: Any) -> Tensor | None:
             f"the {config.model_type} model computes attention by itself, so it cannot use Kernelbook's: "
             "load it with attn_implementation='eager'"
         )
-    return sdpa_mask(*args, config=config, **options)  # type: ignore[no-any-return]
+    return sdpa_mask(*args, config=config, **options)
 
 
 def _can_be_served(config_class: type) -> bool:
@@ -63,7 +63,7 @@ def _can_be_served(config_class: type) -> bool:
 def _models_of(config_class: type) -> list[Any]:
     from transformers import PreTrainedModel
 
-    def family(kind: type) -> Iterator[Any]:
+    def family(kind: Any) -> Iterator[Any]:
         for child in kind.__subclasses__():
             yield from (child, *family(child))
 

@@ -181,10 +181,9 @@ torch.library.register_fake("kernelbook::attention_with_kvcache", _blank, lib=_l
 
 @torch.library.impl("kernelbook::attention_with_kvcache", "CompositeExplicitAutograd", lib=_library)
 def _decode_op(*args: Any) -> tuple[Tensor, Tensor]:
-    cos, sin, interleaved = *args[18:], *(None, None, True)[len(args) - 18 :]  # torch leaves out the last defaults
-    return _decode(
-        StepTensors._make((*args[:10], cos, sin)), Step._make((*args[10:16], interleaved)), Choice(*args[16:18])
-    )
+    cos, sin, interleaved = args[18:] + (None, None, True)[len(args) - 18 :]  # torch leaves out the last defaults
+    tensors, step = StepTensors._make((*args[:10], cos, sin)), Step._make((*args[10:16], interleaved))
+    return _decode(tensors, step, Choice(*args[16:18]))
 
 
 # Generating outside torch.no_grad() must work, so the error waits for a backward. It is raised from an op, because

@@ -18,7 +18,7 @@ _MEANINGS = {
     "ungraded": "Your notebook has not been graded yet.",
 }
 _STYLE = """
-body { font: 16px/1.5 system-ui, sans-serif; max-width: 52em; margin: 2em auto; padding: 0 1em; color: #222 }
+body { font: 16px/1.5 system-ui, sans-serif; max-width: 60em; margin: 2em auto; padding: 0 1em; color: #222 }
 h1 { font-size: 1.5em } h2 { font-size: 1.15em; margin-top: 1.8em } p, h1 { overflow-wrap: anywhere }
 table { border-collapse: collapse; width: 100% } td, th { padding: .4em .6em; vertical-align: top; text-align: left }
 tr { border-top: 1px solid #ddd } td:first-child { white-space: nowrap; width: 1%; font-weight: 600 }

@@ -52,7 +52,7 @@ def read_roster(path: Path) -> list[Student]:
             whole_name = f"{field.get('first', '')} {field.get('name', '')} {field.get('last', '')}".strip()
         student = Student(_plain_id(field.get("id", "")), whole_name, field.get("email", ""))
         key = _number(student.id.casefold()) or student.email.casefold() or student.name.casefold()
-        if key and students.setdefault(key, student) != student:
+        if _words(key) and students.setdefault(key, student) != student:
             raise UserError(f"{path}, row {number}: {student} cannot be told from {students[key]}: give each an id")
     if not students:
         raise UserError(f"{path} has no students under its header")

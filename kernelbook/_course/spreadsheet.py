@@ -20,9 +20,10 @@ def spreadsheet(master: Master, grades: Mapping[str, Grade]) -> bytes:
     titles = ["id", "name", "email", "status", "score", "out_of", "note", "file", "feedback"]
     table.writerow([*titles, *(_text(check.name) for check in checks), "format_version"])
     for page, grade in grades.items():
-        scores = [outcome.score for cell, outcome in grade.results if cell.points is not None] or [None] * len(checks)
+        scores = [outcome.score for cell, outcome in grade.results if cell.points is not None]
+        cells = list(map(_number, scores)) or [""] * len(checks)
         about = [*map(_text, grade.student), grade.status, _number(grade.score), _number(total)]
-        table.writerow([*about, _text(grade.note), _text(grade.file), page, *map(_number, scores), FORMAT_VERSION])
+        table.writerow([*about, _text(grade.note), _text(grade.file), page, *cells, FORMAT_VERSION])
     return out.getvalue().encode("utf-8-sig")
 
 

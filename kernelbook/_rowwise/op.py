@@ -64,7 +64,7 @@ class RowOp:
             return self._run(args, wanted(), through_ops=False)
         if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
             return self._run(args, wanted(), through_ops=False, obstacle="it does not work under torch.func")
-        return self.choosing_op(*args, *wanted())  # type: ignore[no-any-return]
+        return self.choosing_op(*args, *wanted())
 
     def _choosing(self, *args: Any) -> Tensor:
         return self._run(args[:-2], Choice(*args[-2:]), through_ops=self._is_watched(args))
@@ -84,20 +84,20 @@ class RowOp:
             with without_autocast(x.device):
                 return self.reference(*args)
         if through_ops:
-            return self.forward_op(*args, choice.backend)  # type: ignore[no-any-return]
+            return self.forward_op(*args, choice.backend)
         if learning and (x.requires_grad or second.requires_grad):
-            return _apply_direct(self, *args, choice.backend)  # type: ignore[no-any-return]
+            return _apply_direct(self, *args, choice.backend)
         return self._forward(*args, choice.backend)
 
     def _forward(self, *args: Any) -> Tensor:
         if not args[0].numel():
             return self._blank(*args)
-        return kernels_of(self.name).forward(_machine(args), *args[:-1])  # type: ignore[no-any-return]
+        return kernels_of(self.name).forward(_machine(args), *args[:-1])
 
     def _backward(self, *args: Any, machine: Machine | None = None) -> list[Tensor]:
         if not args[0].numel():
             return [x.zero_() for x in self._blank_gradients(*args)]
-        return kernels_of(self.name).backward(machine or _machine(args), *args[:-1])  # type: ignore[no-any-return]
+        return kernels_of(self.name).backward(machine or _machine(args), *args[:-1])
 
     def _blank(self, x: Tensor, *_: Any) -> Tensor:
         return torch.empty_like(x) if self.linear else x.new_empty(x.shape)

@@ -50,14 +50,15 @@ def sizes_in(text: str, form: str, limit: int) -> list[int]:
 def run_races(
     args: argparse.Namespace,
     stem: str,
-    kind: type,
+    kind: type[Any],
     dtype: str,
     environment: Environment,
     races: Iterable[Sequence[Any]],
     lines: Callable[[Any], Iterable[str]],
 ) -> int:
     """Save each race's rows as it ends, and print their `lines`. Returns the `exit_status`."""
-    path, rows = args.out or free_name(stem), []
+    path = args.out or free_name(stem)
+    rows: list[Any] = []
     with results_file(path, kind, args.overwrite) as save:
         if environment.device != "cuda":
             print("No GPU: timing the PyTorch reference. This says nothing about the kernels' speed.")

@@ -22,8 +22,8 @@ class Spans(Mask):
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     if isinstance(mask, Spans):
-        by_token = (x.transpose(1, 2) for x in (q, k, v))
-        return flash_attn_with_kvcache(*by_token, cache_seqlens=mask.stops, cache_leftpad=mask.starts).transpose(1, 2)  # type: ignore[misc,no-any-return]
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return flash_attn_with_kvcache(q, k, v, cache_seqlens=mask.stops, cache_leftpad=mask.starts).transpose(1, 2)
     if backend := plugged_in("attention"):
         q, k, v = autocast(q, k, v)
         return _boundary.attention(backend, q, k, v, _boundary.Rule(right=0, mask=mask.keep), q.shape[3] ** -0.5, mask)

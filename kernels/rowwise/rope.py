@@ -38,7 +38,7 @@ def turning(run: int, interleaved: bool) -> Callable[..., None]:
             first[2 * i], first[2 * i + 1] = a * cos[i] - b * sin[i], a * sin[i] + b * cos[i]
             second[2 * i], second[2 * i + 1] = c * cos[j] - d * sin[j], c * sin[j] + d * cos[j]
 
-    return turn_neighbours if interleaved and run > 1 else turn_halves  # type: ignore[no-any-return]
+    return turn_neighbours if interleaved and run > 1 else turn_halves
 
 
 @functools.cache

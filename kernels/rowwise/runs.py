@@ -58,7 +58,7 @@ def reading(form: Format, run: int) -> Callable[..., None]:
             for i in unrolled(NUMBERS):
                 values[c * NUMBERS + i] = chunk[i]
 
-    return read_one if run == 1 else read_chunks  # type: ignore[no-any-return]
+    return read_one if run == 1 else read_chunks
 
 
 @functools.cache
@@ -78,4 +78,4 @@ def writing(form: Format, run: int) -> Callable[..., None]:
                 chunk[i] = values[c * NUMBERS + i]
             store(at(row, column + c * NUMBERS), chunk)
 
-    return write_one if run == 1 else write_chunks  # type: ignore[no-any-return]
+    return write_one if run == 1 else write_chunks

@@ -9,7 +9,7 @@ from torch import Tensor
 
 def frequencies(size: int, base: float, dtype: torch.dtype = torch.float32, device: object = None) -> Tensor:
     """θᵢ = base^(-2i / size), in radians for each step of position: from 1 down to nearly 1 / base. (size / 2,)."""
-    return 1 / base ** (torch.arange(0, size, 2, dtype=dtype, device=device) / size)  # type: ignore[call-overload,no-any-return]
+    return 1 / base ** (torch.arange(0, size, 2, dtype=dtype, device=device) / size)  # type: ignore[call-overload]
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class Dynamic(Scaling):
         if length <= self.trained_length or size == 2:
             return base
         stretch = self.factor * length / self.trained_length - (self.factor - 1)  # of the slowest pair's period
-        return base * stretch ** (size / (size - 2))  # type: ignore[no-any-return]
+        return base * stretch ** (size / (size - 2))
 
 
 @dataclass(frozen=True)

@@ -17,13 +17,13 @@ import pytest
 from kernelbook import _lab
 from kernelbook._cli import main
 
-FIRST, SECOND = "00_start_here.ipynb", "assignments/01_softmax.ipynb"
+FIRST, SECOND = "00_start_here.ipynb", "extras/01_softmax.ipynb"
 
 
 @pytest.fixture
 def source(tmp_path, monkeypatch):
     source = tmp_path / "source"
-    for name in FIRST, SECOND, "refresh.py", ".ipynb_checkpoints/old.ipynb":
+    for name in FIRST, SECOND, "refresh.py", ".ipynb_checkpoints/old.ipynb", "assignments/a1/with_solutions.ipynb":
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).write_text("first edition")
     monkeypatch.setattr(_lab, "lessons_folder", lambda: source)

@@ -32,12 +32,10 @@ def race(blank: RopeResult, compiled: bool, rounds: int) -> list[RopeResult]:
         copy = _Lane(blank)
         copy.call = partial(torch.empty_like(source).copy_, source)
 
+        functions, lanes = {"kernelbook": ours, "torch": plain}, list(map(_Lane, rows))
         if compiled:
             torch.compiler.reset()  # or it would specialise one function on all the ops
-        functions, lanes = (
-            dict(zip(names, (ours, plain, compiled and torch.compile(plain)), strict=False)),
-            list(map(_Lane, rows)),
-        )
+            functions["torch-compile"] = torch.compile(plain)
         for backward in (False, True):
             exact = _call_of(plain, [x.double() for x in inputs], dout.double(), backward)()
             errors = _errors(_call_of(plain, inputs, dout, backward)(), exact)
