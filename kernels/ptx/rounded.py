@@ -5,5 +5,5 @@ from .instruction import F32, instruction
 
 @instruction("mul.rn.f32 $result, $a, $b;")
 def multiply(a: F32, b: F32) -> F32:
-    """A product that is rounded by itself. The compiler would merge `a * b` with an add, and a·b - a·b is then not 0."""
+    """A product that is rounded by itself. `a * b` would be merged with an add, and a·b - a·b is then not 0."""
     return a * b

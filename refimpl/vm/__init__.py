@@ -2,9 +2,9 @@
 
 | Step | Files |
 |---|---|
-| a call becomes a graph | `inputs`, `trace`, `tidy` |
-| what the graph took for granted | `guards` for sizes, `state` for Python objects, `frozen` for folded weights |
-| the graph is improved | `effects`, `passes/` |
-| and run | `program`, `bindings`, `replay`, `machine` |
-| or only measured | `memory`, `cost` |
+| a call becomes a graph | `inputs`, `trace` (with `stand_ins` and `disguise`), `tidy` |
+| what the graph took for granted | `guards` (sizes), `state` (Python objects), `frozen` and `writes` (weights) |
+| the graph is improved | `effects`, `rewrite`, `passes/` |
+| and run | `program`, `bindings`, `replay`, `recording`, `capture`, `machine` |
+| or only looked at | `listing`, `memory`, `cost` |
 """

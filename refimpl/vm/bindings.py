@@ -1,7 +1,7 @@
 """Which Python function runs an op.
 
-A graph names each op as `torch.ops.aten.add.Tensor`, which takes its arguments through a general, slow path. `torch.add`
-reaches the same kernel through code that was generated for it, a microsecond or more sooner.
+A graph names each op as `torch.ops.aten.add.Tensor`, which takes its arguments through a general, slow path.
+`torch.add` reaches the same kernel through code that was generated for it, a microsecond or more sooner.
 """
 
 from collections.abc import Callable

@@ -13,13 +13,12 @@ from torch import Tensor, fx
 from torch._ops import OpOverload
 
 # PyTorch builds some ops out of others, and such an op may hand back its input without saying so. These never do.
-_ALWAYS_NEW = frozenset(
-    "linear matmul conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d batch_norm layer_norm "
-    "group_norm rms_norm softmax log_softmax scaled_dot_product_attention max_pool2d adaptive_avg_pool2d where "
-    "upsample_nearest2d upsample_bilinear2d square relu6 clip concat".split()
-)
+_ALWAYS_NEW = {
+    "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "linear", "matmul",
+    "batch_norm", "layer_norm", "group_norm", "rms_norm", "softmax", "log_softmax", "scaled_dot_product_attention",
+    "max_pool2d", "adaptive_avg_pool2d", "upsample_nearest2d", "upsample_bilinear2d", "where", "square", "relu6",
+}  # fmt: skip
 _INPUTS = "the storage of every input"
-_CASTS = ("to", "type_as")
 _DROPOUTS = ("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
 
 
@@ -73,7 +72,7 @@ def does_nothing(node: fx.Node) -> bool:
     """Whether it returns its first argument: dropout that is off, or a cast to the same dtype and device."""
     if (name := aten_name(node)).rstrip("_") in _DROPOUTS:
         return arguments(node)["train"] is False or arguments(node)["p"] == 0
-    if name not in _CASTS or arguments(node).get("copy") or arguments(node).get("memory_format"):
+    if name != "to" or arguments(node).get("copy") or arguments(node).get("memory_format"):
         return False
     return not _converts(node)
 
@@ -99,7 +98,7 @@ def is_new(node: fx.Node) -> bool:
         return True
     if not (name := aten_name(node)) or any(place is not None for place in node.meta["shares"]):
         return False
-    if name in _CASTS:
+    if name == "to":
         return _converts(node)
     composite = node.target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
     return name in _ALWAYS_NEW or not (composite or any(result.alias_info for result in node.target._schema.returns))
@@ -130,8 +129,10 @@ class Effects:
             return set()
         if is_new(node):
             return {node}
-        is_view = aten_name(node) and any(result.alias_info for result in node.target._schema.returns)  # type: ignore[union-attr]
-        return {node} | self._union(written(node) or (operands(node)[:1] if is_view else operands(node)))
+        declared = aten_name(node) not in ("", "set_") and any(
+            result.alias_info for result in node.target._schema.returns
+        )  # type: ignore[union-attr]
+        return {node} | self._union((written(node) or operands(node)[:1]) if declared else operands(node))
 
     def _union(self, nodes: list[fx.Node]) -> set[Hashable]:
         return set().union(*(self.storages[node] for node in nodes))

@@ -1,66 +1,17 @@
-"""Tensors computed from weights ahead of time, and computed again when a weight is written.
+"""Tensors computed from weights ahead of time, and computed again when a weight is written."""
 
-A tensor's version counter would miss `w.data.mul_(2)`, and the running statistics of a batch norm. So we watch the
-storage. PyTorch can mark one copy-on-write, and clears the mark when anything asks for leave to write. As there is no
-other owner, nothing is ever copied. A storage that NumPy, a file or another process also holds is compared with a copy
-instead, and so is a small one on the CPU.
-"""
-
-import itertools
 import weakref
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from .inputs import ambient
 from .program import Program
 from .rewrite import erase_unused
+from .writes import Writes
 
-_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
-_SMALL = 2**16  # bytes
-_clock = itertools.count(1)
-
-
-class _Watch:
-    """When one storage was last found to have been written. Every VM that reads the storage shares this."""
-
-    latest = 0  # of all storages
-
-    def __init__(self) -> None:
-        self.time = 0
-        self.copy: Tensor | None = None
-
-    def poll(self, w: Tensor) -> int:
-        if self.copy is None and self.time and _is_marked(w):
-            return self.time
-        storage = w.untyped_storage()
-        content = torch.empty(0, dtype=torch.uint8, device=w.device).set_(storage)
-        if self.copy is not None and torch.equal(content, self.copy):
-            return self.time
-        self.copy = None if _mark(w) else content.clone()
-        self.time = _Watch.latest = next(_clock)
-        return self.time
-
-
-def _mark(w: Tensor) -> bool:
-    storage = w.untyped_storage()
-    if not storage.resizable() or (w.is_cpu and (storage.is_shared() or storage.nbytes() <= _SMALL)):
-        return False
-    try:
-        torch._lazy_clone(w)  # the clone is dropped at once
-    except RuntimeError:  # its allocator does not allow it
-        return False
-    return bool(_is_marked(w))
-
-
-_watches: weakref.WeakKeyDictionary[Any, _Watch] = weakref.WeakKeyDictionary()
 _folded: weakref.WeakValueDictionary[Any, "Folded"] = weakref.WeakValueDictionary()
-
-
-def _poll(weights: Iterable[Tensor]) -> list[int]:
-    return [_watches.setdefault(w.untyped_storage(), _Watch()).poll(w) for w in weights]
 
 
 class Folded:
@@ -73,14 +24,42 @@ class Folded:
         is_view = any(self.value.untyped_storage() is w.untyped_storage() for w in weights)
         self.weights = [] if is_view else weights
         self.bytes = 0 if is_view else self.value.untyped_storage().nbytes()
-        self._times = _poll(self.weights)
+        self._writes = Writes(self.weights)
+        self.stale = False
 
     def refresh(self) -> bool:
-        """Compute it again if a weight has been written, and say whether one had."""
-        if stale := _poll(self.weights) != self._times:
-            self.value.untyped_storage().copy_(self._program()[0].untyped_storage())
-            self._times = _poll(self.weights)
-        return stale
+        """Compute it again if a weight has been written, and say whether it was."""
+        self.stale |= self._writes.happened()
+        if not (self.stale and self.weights):
+            return False
+        self.value.untyped_storage().copy_(self._program()[0].untyped_storage())
+        self._writes.happened()  # an op may have asked leave to write to what it only read
+        self.stale = False
+        return True
+
+
+class Frozen:
+    """All the folded tensors of one graph."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.folded = [node.meta["folded"] for node in graph.find_nodes(op="placeholder") if "folded" in node.meta]
+        self._writes = Writes(w for folded in self.folded for w in folded.weights)
+        self._settled = False  # another capture may have folded one of them, before a write
+
+    def doubt(self) -> None:
+        """Have the next `refresh` compute them all, under the autocast of its call."""
+        self._settled = False
+        for folded in self.folded:
+            folded.stale = True
+
+    def refresh(self) -> bool:
+        """Bring them up to date, and say whether any was not."""
+        if not self._writes.happened() and self._settled:
+            return False
+        self._settled = False
+        stale = [folded.refresh() for folded in self.folded]
+        self._settled = True
+        return any(stale)
 
 
 def freeze(node: fx.Node) -> fx.Node:
@@ -110,7 +89,8 @@ def _recipe(node: fx.Node) -> fx.Graph:
             (new[x],) = graph.graph_copy(x.meta["folded"].graph, {})  # type: ignore[misc]
         elif "weight" in x.meta:
             new[x] = graph.placeholder("weight")
-            new[x].meta = x.meta | {"weight": x.meta["weight"].detach()}  # safe from an assignment to `.data`
+            alias = x.meta.setdefault("alias", x.meta["weight"].detach())  # safe from an assignment to `.data`
+            new[x].meta = x.meta | {"weight": alias}
         else:
             new[x] = graph.create_node("call_function", x.target, *fx.map_arg((x.args, x.kwargs), new.get))  # type: ignore[misc]
             new[x].meta = x.meta
@@ -123,23 +103,3 @@ def _key(node: fx.Node) -> Hashable:
         w = node.meta["weight"]
         return id(w.untyped_storage()), w.storage_offset(), w.shape, w.stride(), w.dtype, w.is_conj(), w.is_neg()
     return node.target, repr((node.args, node.kwargs)), node.meta.get("autocast")
-
-
-class Frozen:
-    """All the folded tensors of one graph."""
-
-    def __init__(self, graph: fx.Graph) -> None:
-        self.folded = [node.meta["folded"] for node in graph.find_nodes(op="placeholder") if "folded" in node.meta]
-        self._weights = list({w.untyped_storage(): w for folded in self.folded for w in folded.weights}.values())
-        self._checked = -1
-
-    def refresh(self) -> bool:
-        """Bring them up to date, and say whether any was not. Usually that takes one look at each weight's mark."""
-        if not all(map(_is_marked, self._weights)):
-            _poll(self._weights)
-        if self._checked == _Watch.latest:
-            return False
-        latest = _Watch.latest
-        stale = [folded.refresh() for folded in self.folded]
-        self._checked = latest
-        return any(stale)

@@ -75,6 +75,11 @@ class Machine:
             self._cache = [capture, *(c for c in self._cache if c is not capture)][: self._max_captures]
             return capture
 
+    def refresh(self) -> None:
+        """Fold the weights again. Needed only after a write that PyTorch does not note, as by a kernel of your own."""
+        for capture in self._cache:
+            capture.frozen.doubt()
+
     def _planned(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Program, Sizes]:
         """The program for a call that is not made, and the values of its symbols."""
         call = Call(args, kwargs, self._backend(), stand_in=self._device)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from .effects import Effects, aten_name, is_pure, name_of, operands, tensors_in, written
+from .effects import Effects, aten_name, is_pure, name_of, operands, tensors_in
 
 
 def why_no_recording(graph: fx.Graph) -> str | None:
@@ -27,14 +27,16 @@ def why_no_recording(graph: fx.Graph) -> str | None:
 
 def is_harmless(graph: fx.Graph) -> bool:
     """Whether running it by mistake would only waste time: no lasting write, no draw, no index to be out of range."""
-    for node in graph.nodes:
-        if node.op == "call_function" and node.meta["shares"] != [0] and (name := aten_name(node)) != "to":
-            read = [x for source in operands(node) for x in tensors_in(source.meta["val"])]
-            if name and any(x.dtype in (torch.int32, torch.int64) for x in read):
-                return False
-        if node.op == "call_function" and not is_pure(node):
-            if not (written(node) and torch.Tag.pointwise in getattr(node.target, "tags", ())):
-                return False
+    for node in (node for node in graph.nodes if node.op == "call_function"):
+        tags = getattr(node.target, "tags", ())
+        pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+        is_view = is_pure(node) and node.meta["shares"] == [0]
+        read = [x.dtype for source in operands(node) for x in tensors_in(source.meta["val"])]
+        may_index = (
+            aten_name(node) not in ("", "to") and not is_view and not {torch.int32, torch.int64}.isdisjoint(read)
+        )
+        if not pointwise and (may_index or not is_pure(node)):
+            return False
     return not Effects(graph).writes_outside
 
 

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from .effects import Effects, tensors_in
 from .recording import is_harmless, record, why_no_recording
+from .writes import note_write
 
 MAX_GRAPHS = 32  # for each program
 
@@ -59,7 +60,7 @@ class Replays:
             recording.graph.replay()
             self._recordings.move_to_end(key)
             for w in self._written:
-                w.data_ptr()  # asks for leave to write, which tells `frozen` what the replay has done
+                note_write(w)
             return tuple([x.clone() if isinstance(x, Tensor) else x for x in recording.results])
 
     def _key(self, inputs: Sequence[Tensor]) -> Hashable:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
@@ -36,7 +37,6 @@ class StandIns(TorchFunctionMode):
     def __init__(self, weights: list[tuple[str, Tensor]], fakes: list[Tensor], again: bool) -> None:
         super().__init__()
         self.weights, self._again = weights, again
-        self._made: list[Tensor] = []  # kept alive, so that their ids stay their own
         self.error: Exception | None = None
         self.known = {id(w): fake for (_, w), fake in zip(weights, fakes, strict=True)}
 
@@ -47,17 +47,15 @@ class StandIns(TorchFunctionMode):
         if id(x) not in self.known:
             if reason := why_not_traceable(x):
                 raise CaptureError(f"the function uses a tensor that is {reason}")
-            if not self._again:
-                self.weights.append((f"unnamed{len(self.weights)}", x))
-                self.known[id(x)] = blank(x, x.device)
-            elif x.is_cpu and not x.untyped_storage().resizable():  # from NumPy: a constant, copied for each call
-                self._made.append(x)
-                self.known[id(x)] = x.clone()
-            else:
+            if self._again:
                 raise CaptureError("the function makes a tensor in a way that tracing cannot follow")
+            self.weights.append((f"unnamed{len(self.weights)}", x))
+            self.known[id(x)] = blank(x, x.device)
         return self.known[id(x)]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if get_proxy_mode() is None:  # the tracer itself is calling, to make a constant of `torch.from_numpy(a)`, say
+            return func(*args, **(kwargs or {}))
         try:
             return self._call(func, args, kwargs or {})
         except Exception as error:

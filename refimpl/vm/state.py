@@ -5,16 +5,13 @@ every place that can be reached from the function, and what it holds: attributes
 that the user's code names. The globals of installed libraries are taken to be fixed.
 """
 
-import argparse
 import collections
-import dis
 import functools
+import itertools
 import operator
 import random
-import sys
-import sysconfig
 from collections.abc import Callable, Iterable, Iterator
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,8 +20,10 @@ from torch import Tensor
 
 from .errors import CaptureError
 from .inputs import PLAIN
+from .objects import cell_contents, generator_state, holds_settings, is_users, names_in
 
 _MISSING = object()
+_TABLE = 100  # entries
 _MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 _MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _UNREAD = set(vars(torch.nn.Module())) - {"training"}  # bookkeeping, and the parts above, which are watched inside
@@ -86,16 +85,20 @@ class State:
             for key in owner.keys() - keys:
                 del owner[key]
         for _, read, write, held in self._probes:
-            changed = [(now, value) for now, value in zip(read(), held, strict=False) if now is not value]
-            if write and (changed or len(read()) != len(held)):
-                if not only or (len(read()) == len(held) and all(only(*pair) for pair in changed)):
-                    write(held)
+            changed = [
+                pair for pair in itertools.zip_longest(read(), held, fillvalue=_MISSING) if pair[0] is not pair[1]
+            ]
+            if write and changed and (not only or all(only(*pair) for pair in changed)):
+                write(held)
 
     def _visit(self, name: str, x: Any) -> Iterator[tuple[str, Any]]:
         """Watch the places in x, and yield what they hold."""
         dot = f"{name}." if name else ""
         if isinstance(x, Tensor):
             self.tensors.append((name, x))
+        elif type(x) is dict and len(x) > _TABLE and {*map(type, x.values())} in ({str}, {int}):
+            table = dict(x)  # a vocabulary, say. Python compares it faster than we could look at each entry
+            self._probe(name, lambda: [x == table], lambda _: _refill(x, table))
         elif isinstance(x, dict):
             yield from self._watch(x, x, lambda key: f"{name}[{key!r}]", whole=name)
         elif isinstance(x, tuple | frozenset):
@@ -109,7 +112,7 @@ class State:
             yield from ((name, getattr(x, part, None)) for part in parts)
         elif isinstance(x, FunctionType):
             yield from self._visit_function(x)
-        elif isinstance(x, type) and _is_users(x.__module__):
+        elif isinstance(x, type) and is_users(x.__module__):
             own = [key for key in vars(x) if not key.startswith(("__", "_abc_")) or key in ("__call__", "__getattr__")]
             for key in own:
                 yield from self._attribute(f"{x.__name__}.{key}", x, key, lambda x, key, _: vars(x).get(key))
@@ -123,7 +126,7 @@ class State:
             for part in _MODULE_PARTS:
                 yield from self._watch(vars(x)[part], vars(x)[part], dot.__add__, whole=name)
             yield from ((dot + hooks, vars(x)[hooks]) for hooks in _MODULE_HOOKS)
-        elif not isinstance(x, type | ModuleType) and _holds_settings(x):
+        elif not isinstance(x, type | ModuleType) and holds_settings(x):
             if isinstance(attributes := getattr(x, "__dict__", None), dict):
                 yield from self._watch(attributes, attributes, dot.__add__, whole=name)
             for key in (key for kind in type(x).__mro__ for key in vars(kind).get("__slots__", ())):
@@ -134,14 +137,14 @@ class State:
     def _visit_function(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
         code = function.__code__
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            yield from self._attribute(name, cell, "cell_contents", _cell_contents)
-        if function is self._root or _is_users(function.__globals__.get("__name__")):
+            yield from self._attribute(name, cell, "cell_contents", cell_contents)
+        if function is self._root or is_users(function.__globals__.get("__name__")):
             yield f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
             self.namespaces.append(function.__globals__)
-            global_names, all_names = _names_in(code)
+            global_names, all_names = names_in(code)
             for name, value in self._watch(function.__globals__, global_names, str):
                 yield name, value
-                if isinstance(value, ModuleType) and _is_users(value.__name__):
+                if isinstance(value, ModuleType) and is_users(value.__name__):
                     yield from self._watch(vars(value), all_names & vars(value).keys(), f"{name}.".__add__)
 
     def _watch(
@@ -163,13 +166,6 @@ class State:
         return [(name, get(owner, key, None))]
 
 
-def generator_state(generator: Any) -> Any:
-    """The state of one of Python's or NumPy's random generators."""
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
-
-
 def _same(a: Any, b: Any) -> bool:
     if type(a) is tuple and type(b) is tuple and a is not b:
         return len(a) == len(b) and all(map(_same, a, b))
@@ -178,41 +174,6 @@ def _same(a: Any, b: Any) -> bool:
     )
 
 
-def _refill(container: Any, items: list[Any]) -> None:
+def _refill(container: Any, items: Iterable[Any]) -> None:
     container.clear()
-    container.update(items) if isinstance(container, set) else container.extend(items)
-
-
-def _cell_contents(cell: CellType, key: str, default: None) -> Any:
-    try:
-        return cell.cell_contents
-    except ValueError:  # the variable has no value yet
-        return default
-
-
-def _holds_settings(x: Any) -> bool:
-    """Loggers, locks, PyTorch's machinery and VMs change all the time, and decide no result."""
-    module = f"{type(x).__module__}."
-    if isinstance(x, SimpleNamespace | argparse.Namespace | torch.distributions.Distribution):
-        return True
-    return module.partition(".")[0] not in sys.stdlib_module_names and not module.startswith(
-        ("torch.", "kernelbook.vm.")
-    )
-
-
-def _is_users(module: str | None) -> bool:
-    """Whether a module is a script, a notebook or the like, and not an installed library."""
-    if (library := (module or "").partition(".")[0]) in sys.stdlib_module_names or library == "kernelbook":
-        return False
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    return module == "__main__" or not (
-        "site-packages" in file or "dist-packages" in file or file.startswith(sysconfig.get_path("stdlib"))
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def _names_in(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that the code and its inner functions use, and all their names, those of attributes included."""
-    inner = [_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    used = frozenset(step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL"))
-    return used.union(*(names for names, _ in inner)), frozenset(code.co_names).union(*(names for _, names in inner))
+    container.update(items) if isinstance(container, set | dict) else container.extend(items)

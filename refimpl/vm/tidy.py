@@ -66,13 +66,21 @@ def _inline(module: Any, inputs: Sequence[Any], graph: fx.Graph, autocast: tuple
                 "line, with no control flow that depends on data"
             )
         else:
-            target = aten.clone.default if old.target is aten.lift_fresh_copy.default else old.target
-            new[old] = node = graph.call_function(target, tuple(args), dict(kwargs))
+            new[old] = node = graph.call_function(*_simplest(old, tuple(args)), dict(kwargs))
             name = name_of(node).strip("_")
             counts[name] += 1
             node.meta = {"val": old.meta.get("val"), "name": f"{name}{'_' * name[-1].isdigit()}{counts[name]}"}
             node.meta |= {"autocast": autocast, "shares": _shares(node)}
     raise AssertionError("a graph ends with its output")
+
+
+def _simplest(old: fx.Node, args: tuple[Any, ...]) -> tuple[Any, tuple[Any, ...]]:
+    """The op and its arguments, in a form that the passes know."""
+    if old.target is aten.lift_fresh_copy.default:
+        return aten.clone.default, args
+    if old.target is aten.type_as.default:  # which would keep its second operand alive, only for its dtype
+        return aten.to.device, (args[0], old.meta["val"].device, old.meta["val"].dtype)
+    return old.target, args
 
 
 def _shares(node: fx.Node) -> list[int | None]:

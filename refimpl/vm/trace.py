@@ -26,8 +26,9 @@ from .disguise import disguised
 from .errors import CaptureError, depends_on_data
 from .guards import Guards, Measure, measures_of
 from .inputs import PLAIN, Call, is_size, unknown_type, why_not_traceable
+from .objects import generator_state
 from .stand_ins import StandIns, blank
-from .state import State, generator_state
+from .state import State
 from .tidy import tidy
 
 _COMPUTED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)

@@ -1,7 +1,9 @@
 """One comparison with eager PyTorch, for every test of the VM."""
 
+import contextlib
 import copy
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +16,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def agree(vm, function, *args, exact=False, **kwargs):
-    """Each gets its own copy of the arguments and the same seed. Results, layouts and the arguments after must agree."""
+    """Each gets a copy of the arguments and the same seed. Results, layouts and the arguments after must agree."""
     outcomes = []
     for run in (vm, function):
         own = copy.deepcopy((args, kwargs))  # keeps strides, and which tensors share a storage
@@ -83,3 +85,21 @@ def allocated_peak(call):
         call()
     events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def tensors_peak(vm, inputs):
+    """The same count, but only between ops, when no workspace is alive."""
+
+    def look():
+        with torch.profiler.record_function("look"):
+            pass
+
+    with contextlib.ExitStack() as stack:
+        for chain in filter(None, (node.meta.get("chain") for node in vm.program.graph.nodes)):
+            stack.enter_context(mock.patch.object(chain, "program", chain.program.watched(look)))
+        stack.enter_context(torch.no_grad())
+        trace = stack.enter_context(torch.profiler.profile(profile_memory=True, acc_events=True))
+        vm.program.watched(look)(*inputs)
+    events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    totals = itertools.accumulate(event.nbytes() if event.name() == "[memory]" else 0 for event in events)
+    return max(total for total, event in zip(totals, events, strict=True) if event.name() == "look")

@@ -191,12 +191,14 @@ class Configured(nn.Module):
     def __init__(self):
         super().__init__()
         self.scale, self.terms, self.slotted, self.table = 1.0, [1.0], Slotted(), np.ones(3, np.float32)
-        self.config = SimpleNamespace(options={"act": torch.relu})
+        self.config = SimpleNamespace(options={"act": torch.relu}, ids={str(n): n for n in range(200)})
         self.layers, self.tensors = nn.Sequential(nn.Linear(3, 3)), (torch.ones(3),)
 
     def forward(self, x):
         x = self.layers(x * self.scale + self.shift + sum(self.terms) + self.tensors[0]) * float(self.table[0])
-        return doubled(self.config.options["act"](x) ** self.slotted.power) + getattr(self, "extra", 0)
+        return doubled(self.config.options["act"](x) ** self.slotted.power) + getattr(
+            self, "extra", self.config.ids["7"]
+        )
 
 
 def test_every_place_that_the_model_reads_is_watched(monkeypatch):
@@ -208,6 +210,7 @@ def test_every_place_that_the_model_reads_is_watched(monkeypatch):
         "slotted.power": lambda: setattr(model.slotted, "power", 2),
         "table": lambda: model.table.fill(3),
         r"config.options\['act'\]": lambda: model.config.options.update(act=F.gelu),
+        "config.ids": lambda: model.config.ids.update({"7": 8}),
         "Configured.shift": lambda: monkeypatch.setattr(Configured, "shift", 1.0),
         "FACTOR": lambda: monkeypatch.setitem(globals(), "FACTOR", 5.0),
         "'extra'": lambda: setattr(model, "extra", 1),

@@ -67,6 +67,12 @@ def written_afterwards(x):
     return a + b
 
 
+def written_after_set(x):
+    a, b = x.exp(), x.exp()
+    torch.empty(0).set_(a).add_(1)
+    return a + b
+
+
 def accumulated_into_a_constant(x):
     total = torch.zeros(4)
     total += x[0]
@@ -87,6 +93,7 @@ def accumulated_into_a_constant(x):
         ("common_subexpressions", with_an_unused_draw, "rand rand add rand add"),
         ("common_subexpressions", written_in_between, "exp dropout view add_ exp add"),
         ("common_subexpressions", written_afterwards, "exp exp einsum add_ add"),
+        ("common_subexpressions", written_after_set, None),
         ("constant_folding", lambda x: x + torch.arange(8.0).exp().chunk(2)[1], "add"),
         ("constant_folding", lambda x: (x, torch.ones(3)), "ones"),  # the caller may write to it
         ("constant_folding", lambda x: x + torch.ones(2**17, 3, 4).sum(0), "ones sum add"),  # too large to keep
@@ -180,6 +187,7 @@ def written_behind_a_view(x):
     ("function", "left"),
     [
         (lambda x: (x * x[0] + x[:, :1]).half().relu().float(), "fused[mul add cast relu cast]"),
+        (lambda x: (x * 2).type_as(x.T.half()) + 1, "fused[mul cast add]"),
         (lambda x: (y := x * 2).sigmoid() * y, "fused[mul sigmoid mul]"),
         (lambda x: ((y := x * 2 + 1), y.sin().cos()), "fused[mul add] fused[sin cos]"),
         (lambda x: (x @ x.T).mul_(2).add_(1).relu_(), "fused[mul add relu]"),

@@ -1,4 +1,4 @@
-"""Random programs with views and mutation agree with eager PyTorch, in their results, their inputs and their weights."""
+"""Random programs with views and mutation agree with eager PyTorch, in results, inputs and weights."""
 
 import copy
 import random

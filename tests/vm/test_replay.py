@@ -68,7 +68,7 @@ def test_a_replay_follows_weights_and_buffers(replays):
     for each in (model, twin):
         each.conv.weight.data.mul_(2)
     agree(vm, twin, images(2))
-    assert (len(replays), vm.captures) == (6, 2)
+    assert (len(set(replays)), vm.captures) == (2, 2)
 
 
 @gpu

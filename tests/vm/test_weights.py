@@ -1,6 +1,7 @@
 """What happens to weights that change after capture, and to gradients."""
 
 import copy
+import ctypes
 import gc
 import io
 import weakref
@@ -11,7 +12,7 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import kernelbook as kb
-from kernelbook.refimpl.vm import frozen
+from kernelbook.refimpl.vm import writes
 from tests.vm.helpers import DEVICES, Block, agree, captured, ops
 
 
@@ -25,6 +26,7 @@ WRITES = {
     "through .data, which no version counts": lambda model, x: model.conv.weight.data.mul_(2),
     "a state dict": lambda model, x: model.load_state_dict(Block().state_dict()),
     "a fused optimizer": fused_step,
+    "many tensors at once": lambda model, x: torch._foreach_mul_([w.detach() for w in model.parameters()], 0.5),
     "statistics, in an eager call": lambda model, x: (model.train()(x), model.eval()),
 }
 REPLACEMENTS = {
@@ -38,7 +40,7 @@ REPLACEMENTS = {
 def either_watch(request, monkeypatch):
     """These weights are so small that on the CPU they would only ever be compared with a copy."""
     if request.param == "marked":
-        monkeypatch.setattr(frozen, "_SMALL", 0)
+        monkeypatch.setattr(writes, "_SMALL", 0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -47,7 +49,8 @@ def test_a_write_to_a_folded_weight_is_seen_by_every_vm_with_no_new_capture(devi
     model, x = Block().to(device), torch.randn(2, 4, 5, 5, device=device)
     vms = captured(model, x), captured(model, x, passes=["batch_norm"])
     assert all("batch_norm" not in ops(vm) for vm in vms)
-    for write in WRITES.values():
+    for name, write in WRITES.items():
+        print(name)
         write(model, x)
         for vm in vms:
             agree(vm, model, x)
@@ -87,6 +90,16 @@ def test_a_watched_weight_is_none_the_worse(either_watch):
     assert model.conv.weight.data_ptr() == address
     vm(x), model.share_memory()
     agree(vm, model, x)
+
+
+def test_refresh_is_for_writes_that_nothing_notes(either_watch):
+    w = torch.ones(3)
+    address = w.data_ptr()
+    vm = captured(lambda x: x * w.exp(), torch.ones(3))
+    vm(torch.ones(3))
+    ctypes.memset(address, 0, 12)
+    vm.refresh()
+    assert vm(torch.ones(3)).tolist() == [1, 1, 1]
 
 
 def test_a_weight_that_is_resized():

@@ -13,7 +13,6 @@ from .result import VmResult
 
 _STEM = "vm_results"
 _MAX_BATCH, _MAX_CPU_BATCH = 1024, 16
-_PEERS = {"kernelbook-vm": "eager", "fx-interpreter": "eager", "kernelbook-replay": "eager-graph"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,14 +63,12 @@ def _batch(text: str, gpu: bool) -> int:
 
 def _lines(rows: Sequence[VmResult]) -> Iterator[str]:
     """One batch size's table. An interpreter's gain is over eager, and a replay's over the eager model's graph."""
-    times = {row.implementation: row.call_ms for row in rows}
     heads = ("call, ms", "gain", "in stream", "µs an op", "peak MiB", "held MiB")
     yield f"{f'{rows[0].model}, batch {rows[0].batch}':<22}" + "".join(f"{head:>11}" for head in heads)
     for row in rows:
         if row.call_ms is None:
             yield f"{row.implementation:<22}{row.status}: {row.note}"
             continue
-        peer = times.get(_PEERS.get(row.implementation, ""))
         each = 1e3 * row.call_ms / row.instructions if row.instructions else None
-        cells = (row.call_ms, peer and peer / row.call_ms, row.stream_ms, each, row.peak_mib, row.held_mib)
+        cells = (row.call_ms, row.gain, row.stream_ms, each, row.peak_mib, row.held_mib)
         yield f"{row.implementation:<22}" + "".join(f"{'-' if x is None else f'{x:.4g}':>11}" for x in cells)

@@ -10,6 +10,7 @@ from ...vm import VM
 
 EAGER, INTERPRETER, EAGER_GRAPH = "eager", "fx-interpreter", "eager-graph"
 OURS, OURS_REPLAYED = "kernelbook-vm", "kernelbook-replay"
+PEERS = {OURS: EAGER, INTERPRETER: EAGER, OURS_REPLAYED: EAGER_GRAPH}
 Run = Callable[[], Tensor]
 
 

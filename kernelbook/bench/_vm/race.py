@@ -15,11 +15,13 @@ from .._environment import Environment
 from .._failures import Lane, failure_of
 from .._timing import in_turns, peak_mib, synchronize
 from . import contenders
-from .contenders import EAGER, EAGER_GRAPH, INTERPRETER, OURS, OURS_REPLAYED
+from .contenders import EAGER, EAGER_GRAPH, INTERPRETER, OURS, OURS_REPLAYED, PEERS
 from .models import MODELS, library_of
 from .result import VmResult
 
-_CALLS = 7  # in a turn, for each clock
+_TURNS = 8  # in a round. They are short, because a host's speed can change from one second to the next
+_STREAM = 6  # calls made back to back
+_TURN_SECONDS = 0.01
 _MIB = 2**20
 
 
@@ -63,11 +65,12 @@ def race(
                     lane.row = replace(
                         lane.row, predicted_mib=predicted / _MIB, tensors_mib=measured, capture_s=seconds
                     )
-        for lane in in_turns(lanes, rounds):
+        for turn, lane in enumerate(in_turns(lanes, rounds * (_TURNS if gpu else 1))):
             if lane.row.status == "ok":
                 with lane.running():
-                    lane.time()
-        yield [lane.result() for lane in lanes]
+                    lane.time(in_stream=gpu and turn // len(lanes) % _TURNS == 0)
+        by_name = {lane.row.implementation: lane for lane in lanes}
+        yield [lane.result(by_name.get(PEERS.get(name, ""))) for name, lane in by_name.items()]
 
 
 def _error(found: Tensor, exact: Tensor) -> float:
@@ -125,12 +128,14 @@ class _Lane(Lane[VmResult]):
         if share > 1:
             self.row = replace(self.row, status="wrong", note=f"it has {share:.3g} times the error allowed")
 
-    def time(self) -> None:
+    def time(self, in_stream: bool) -> None:
         """By the wall clock alone. Once PyTorch's profiler has run, every launch in the process is slower."""
         self.call()
-        gpu = self.device.type == "cuda"
-        self.calls.append(statistics.median(self._ms(1) for _ in range(_CALLS if gpu else 1)))
-        self.streams += [self._ms(_CALLS)] if gpu else []
+        start, times = time.perf_counter(), []
+        while len(times) < _STREAM and time.perf_counter() - start < _TURN_SECONDS:
+            times.append(self._ms(1))
+        self.calls.append(statistics.median(times))
+        self.streams += [self._ms(_STREAM)] if in_stream else []
 
     def _ms(self, calls: int) -> float:
         synchronize(self.device)
@@ -140,9 +145,12 @@ class _Lane(Lane[VmResult]):
         synchronize(self.device)
         return (time.perf_counter() - start) * 1e3 / calls
 
-    def result(self) -> VmResult:
+    def result(self, peer: "_Lane | None") -> VmResult:
         if self.row.status != "ok":
             return self.row
         call_ms, stream_ms = statistics.median(self.calls), statistics.median(self.streams) if self.streams else None
         spread = (max(self.calls) - min(self.calls)) / call_ms
-        return replace(self.row, call_ms=call_ms, stream_ms=stream_ms, spread=spread)
+        pairs = zip(peer.calls, self.calls, strict=True) if peer and peer.row.status == "ok" else ()
+        gains = [theirs / ours for theirs, ours in pairs]
+        gain = statistics.median(gains) if gains else None
+        return replace(self.row, call_ms=call_ms, gain=gain, stream_ms=stream_ms, spread=spread)

@@ -16,8 +16,9 @@ class VmResult:
     status: str  # "ok", "wrong", "unsupported", "out_of_memory" or "error"
     instructions: int = 0  # that an interpreter steps through
     call_ms: float | None = None  # one call by the wall clock, from an idle device to an idle device
+    gain: float | None = None  # eager's call time over this one's, as a median of turns; for a replay, eager-graph's
     stream_ms: float | None = None  # for each of several calls made back to back, until the device is idle
-    spread: float | None = None  # of call_ms: (slowest round - fastest) / median
+    spread: float | None = None  # of call_ms: (slowest turn - fastest) / median
     peak_mib: float | None = None  # asked of the allocator by a call; for a CUDA graph, by its recording and a call
     held_mib: float | None = None  # folded weights, which the VM holds between calls beside the model's own
     predicted_mib: float | None = None  # the peak of the VM's tensors, from `memory`

@@ -13,8 +13,8 @@ from ..program import Program
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _AS_THEY_ARE = (
-    *"neg abs exp log sqrt rsqrt reciprocal sin cos tanh erf sigmoid relu silu leaky_relu".split(),
-    *("mul", "maximum", "minimum", "where", *_COMPARISONS),
+    *("neg", "abs", "exp", "log", "sqrt", "rsqrt", "reciprocal", "sin", "cos", "tanh", "erf"),
+    *("sigmoid", "relu", "silu", "leaky_relu", "mul", "maximum", "minimum", "where", *_COMPARISONS),
 )
 
 
@@ -38,6 +38,9 @@ class Chain:
         for node in members:
             new[node] = graph.node_copy(node, new.__getitem__)
             op, *operands = elementwise(node) or ()
+            if op == "cast":  # with no device named, so that the program can work out a layout on the meta device
+                new[node].target, new[node].kwargs = torch.ops.aten.to.dtype, {"copy": True}
+                new[node].args = (new[operands[0]], node.meta["val"].dtype)
             numbered = tuple(numbers[x] if isinstance(x, fx.Node) else float(x) for x in operands)
             steps.append(Step(op, numbered, node.meta["val"].dtype))
         graph.output((new[members[-1]],))
@@ -101,6 +104,6 @@ def _translate(node: fx.Node) -> tuple[Any, ...] | None:
             return "clamp", x, -math.inf if low is None else low, math.inf if high is None else high
         case "masked_fill", x, mask, value:
             return "where", mask, value, x
-        case "to" | "type_as", x, *_ if not does_nothing(node) and not given.get("memory_format"):
+        case "to", x, *_ if not (does_nothing(node) or given.get("memory_format") or "other" in given):
             return "cast", x
     return None

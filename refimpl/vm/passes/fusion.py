@@ -65,10 +65,7 @@ def _is_private(node: fx.Node, users: list[fx.Node]) -> bool:
 
 
 def _inputs(members: list[fx.Node]) -> list[fx.Node]:
-    read = (x for node in members for x in (elementwise(node) or ()) if isinstance(x, fx.Node))
-    return [
-        x for x in dict.fromkeys([*read, *(x for node in members for x in node.all_input_nodes)]) if x not in members
-    ]
+    return [x for x in dict.fromkeys(x for node in members for x in node.all_input_nodes) if x not in members]
 
 
 def _fuse(members: list[fx.Node], launcher: Launcher) -> None:
@@ -94,7 +91,7 @@ def _layout(x: Any) -> tuple[Any, ...]:
 
 
 def _expose_biases(graph: fx.Graph) -> None:
-    """cuDNN's convolution has no bias: PyTorch adds it with a second kernel. As an op of its own, it can join a chain."""
+    """On a GPU, PyTorch adds a convolution's bias with a second kernel. As an op of its own, it can join a chain."""
     effects = Effects(graph)
     for conv in [node for node in graph.nodes if aten_name(node) in ("conv1d", "conv2d", "conv3d")]:
         x, w, bias, *geometry = arguments(conv).values()
