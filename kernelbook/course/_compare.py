@@ -44,7 +44,7 @@ def compare(
     first = tuple(places[0].tolist())
     sentences = [
         f"{name} is wrong in {len(places):,} of {wrong.numel():,} places.",
-        f"{name}{list(first) or ''} is {_show(got[first])}, and should be {_show(expected[first])}.",
+        f"At {list(first)} it is {_show(got[first])}, and should be {_show(expected[first])}.",
     ]
     spans = [
         f"{axis} {low}" + f" to {high}" * (high > low)

@@ -132,6 +132,8 @@ def test_the_last_step_times_the_solution_on_a_gpu(name):
 def test_the_kernels_compile(name, kernel, arguments):
     """An argument is an int, or an array of float32 (f) or int64 (i) with so many axes."""
     dtypes = {"f": torch.float32, "i": torch.int64}
-    args = [1 if kind == "int" else torch.empty([1] * int(kind[1]), dtype=dtypes[kind[0]]) for kind in arguments.split()]
+    args = [
+        1 if kind == "int" else torch.empty([1] * int(kind[1]), dtype=dtypes[kind[0]]) for kind in arguments.split()
+    ]
     wrapped = Kernel(Submission(name).names[kernel].py_func, 32)
     assert compile_kernel(wrapped, wrapped.signature(args), (9, 0)).registers > 0

@@ -174,7 +174,7 @@ def _forward(answer: Callable[..., Any], problem: Case, seed: int) -> Usage:
     with case(str(problem)):
         with watch(FORBIDDEN) as usage:
             got_out, got_m, got_l = answer(q, k, v, sink, problem.window, problem.tile)
-        _compare_out(got_out, out, mistakes, 1e-8)
+        _compare_out(got_out, out, mistakes, problem, 1e-8)
         if got_m.shape != m.shape or got_l.shape != l.shape:
             raise CheckFailed(f"m and l should have the shape {tuple(m.shape)}, and have {tuple(got_m.shape)}.")
         hint = "l is the sum of exp(score - m) over the row, the sink included, and 0 for an empty row."
@@ -182,8 +182,10 @@ def _forward(answer: Callable[..., Any], problem: Case, seed: int) -> Usage:
     return usage
 
 
-def _compare_out(got: Any, expected: Tensor, mistakes: dict[str, Tensor], atol: float) -> None:
+def _compare_out(got: Any, expected: Tensor, mistakes: dict[str, Tensor], problem: Case, atol: float) -> None:
     hint = "If only queries that see several tiles are wrong, is the rescaling by alpha missing from l or from o?"
+    if problem.shift:
+        hint = "If ordinary scores pass, check the mask and the first m: no finite number can stand in for -inf."
     compare("out", got, expected, atol=atol, axes=["head", "query"], mistakes=mistakes, hint=hint, nan_hint=NAN_HINT)
 
 
@@ -230,5 +232,6 @@ def _launch(kernel: Any, problem: Case, seed: int) -> kb.sim.Report:
     out, grid = torch.full(q.shape, math.nan), (math.ceil(problem.Sq / 32), problem.H)
     with case(str(problem)):
         report = kb.sim.launch(kernel, grid, 32, *(x.float() for x in inputs[:4]), problem.window, out)
-        _compare_out(out, plain(q, k, v, sink, visible(*problem[:3]))[0], _mistakes(q, k, v, sink, problem), 1e-3)
+        expected, _, _ = plain(q, k, v, sink, visible(*problem[:3]))
+        _compare_out(out, expected, _mistakes(q, k, v, sink, problem), problem, 1e-3)
     return report

@@ -151,7 +151,7 @@ def _compare_list(q: int, got: list[tuple[int, float]], expected: list[tuple[int
 
 @check
 def sums(gather: Callable[..., Any], cases: Sequence[Lists], seed: int) -> str:
-    """Against float64, to within one rounding; with no scatter, and no loop over the pixels."""
+    """Against float64, to within one rounding; with no scatter, no loop over the pixels and no dense matrix."""
     for lists in cases:
         starts, samples, weights, dcolumns = inputs = lists.inputs(seed)
         expected = _summed(*inputs)
@@ -165,22 +165,28 @@ def sums(gather: Callable[..., Any], cases: Sequence[Lists], seed: int) -> str:
             compare("dx", got, expected, atol=2e-5, rtol=rtol, axes=["pixel", "channel"], hint=hint)
             if got.dtype != lists.dtype:
                 raise CheckFailed(f"dx should be {lists.dtype}, like dcolumns, and is {got.dtype}.")
-            if usage.ops > (allowed := 30 * (lists.longest + lists.crowd + 2)):
+            depth = lists.longest + lists.crowd
+            if usage.ops > (allowed := 30 * (depth + 10)):
                 raise CheckFailed(f"{usage.ops:,} ops ran, and {allowed:,} may. Do not loop over the pixels.")
+            if usage.peak_bytes > (allowed := 16 * 8 * lists.pixels * depth * (lists.channels + 2)):
+                raise CheckFailed(
+                    f"your tensors take {usage.peak_bytes:,} bytes at their peak, and may take {allowed:,}. Do not "
+                    f"pair every pixel with every entry. {usage.largest}"
+                )
     return "dx is right to within one rounding, with no scatter"
 
 
 @check
 def gather_kernel(kernel: Any, cases: Sequence[Lists], seed: int, *, traffic: bool = False) -> str:
-    """With `traffic`, a warp may load 6 sectors for each entry and 2 for its pixel, and a tenth more."""
+    """With `traffic`, a warp may load 10 sectors for each entry, of which 4 are its 32 channels."""
     for lists in cases:
         inputs, dx = lists.inputs(seed), torch.full((lists.pixels, lists.channels), math.nan)
         with case(str(lists)):
             report = _launch(kernel, inputs, dx, _summed(*inputs))
-            least = (6 * len(inputs[1]) + 2 * lists.pixels) * math.ceil(lists.channels / 32)
-            if traffic and report.global_load_sectors > 1.1 * least:
+            allowed = 10 * len(inputs[1]) * math.ceil(lists.channels / 32)
+            if traffic and report.global_load_sectors > allowed:
                 raise CheckFailed(
-                    f"the loads move {report.global_load_sectors:,} sectors, where {least:,} would do. The lanes "
+                    f"the loads move {report.global_load_sectors:,} sectors, and may move {allowed:,}. The lanes "
                     f"should share an entry, and take neighbouring channels. {_worst(report, 'global_load_sectors')}"
                 )
     return "the right dx, with no atomics and each element stored once" + ", and coalesced loads" * traffic

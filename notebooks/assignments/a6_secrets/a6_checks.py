@@ -58,7 +58,9 @@ def multiplication(multiply: Callable[..., Any], shapes: Sequence[tuple[int, ...
                 "The public term d e is missing.": x * y - public,
             }
             _judge_secrecy(opened)
-            compare("x y", got, x * y, mistakes=mistakes, hint="Multiply out (a + d)(b + e), and check each term.")
+            compare(
+                "the product", got, x * y, mistakes=mistakes, hint="Multiply out (a + d)(b + e), and check each term."
+            )
             _judge_cost(opened, 1, 2 * x.numel(), "Stack what you open, and open it at once.")
     return "the product, in one round that shows nothing"
 
@@ -87,14 +89,14 @@ def all_powers(powers: Callable[..., Any], counts: Sequence[int], seed: int, *, 
             got, opened = play(powers, x, r.expand(n, -1).cumprod(dim=0), seed=seed)
             _judge_secrecy(opened)
             hint = "Row k - 1 is x^k. The term of the expansion with no r in it is public: who adds it?"
-            compare("the powers", got, x.expand(n, -1).cumprod(dim=0), axes=["row"], hint=hint)
+            compare("the result", got, x.expand(n, -1).cumprod(dim=0), axes=["row"], hint=hint)
             _judge_cost(opened, 1, x.numel(), "Open x - r alone. Everything after that is local.")
     return "every power, in one round that shows nothing"
 
 
 @check
 def minimum(smallest: Callable[..., Any], shapes: Sequence[tuple[int, ...]], seed: int, *, ties: bool) -> str:
-    """On the emulator, in at most 24 rounds."""
+    """On the emulator, in at most 30 rounds."""
     generator = torch.Generator().manual_seed(seed)
     for shape in shapes:
         order = torch.rand(shape, generator=generator).argsort(dim=-1)
@@ -110,8 +112,8 @@ def minimum(smallest: Callable[..., Any], shapes: Sequence[tuple[int, ...]], see
             compare("the minimum", got, least, atol=1e-4, mistakes=mistakes)
             if used := [row.name for row in profile.rows() if any(name in row.name for name in SORTS)]:
                 raise CheckFailed(f"`{used[0]}` is not allowed here. Build the minimum from comparisons yourself.")
-            _judge_rounds(profile, 24, "A tree takes 10 rounds for each level. Make all the comparisons at once.")
-    return "the minimum, within 24 rounds"
+            _judge_rounds(profile, 30, "A tree takes 10 rounds for each level. Make all the comparisons at once.")
+    return "the minimum, within 30 rounds"
 
 
 @check
@@ -128,9 +130,9 @@ def routes(
                 for other in range(1, n)
             }
             hint = "The graph is directed: a route from i to k is followed by one from k to j."
-            compare("the lengths", got, _hop_by_hop(d, h), atol=1e-3, axes=["i", "j"], mistakes=mistakes, hint=hint)
+            compare("the result", got, _hop_by_hop(d, h), atol=1e-3, axes=["i", "j"], mistakes=mistakes, hint=hint)
             if budget:
-                levels, one = math.ceil(math.log2(h)), secure(lambda x: (x[..., None] + x).amin(1), d)[1]
+                levels, one = math.ceil(math.log2(h)), secure(lambda x: x.amin(0), d.expand(n, n, n))[1]
                 advice = f"That is {levels} levels of products. Products that do not need each other can share a level."
                 _judge_rounds(profile, levels * one.rounds, advice)
                 if profile.bytes_sent > (allowed := int(2.1 * levels * one.bytes_sent)):
