@@ -1,4 +1,4 @@
-"""Pictures of secure computation: profiles, what a party sees, the network's roofline, and two diagrams."""
+"""Pictures of secure computation: profiles, what a party sees, the network's roofline, and diagrams."""
 
 from collections.abc import Mapping, Sequence
 from itertools import cycle
@@ -14,7 +14,7 @@ from ._roofline import _LINES, _MARKERS, Point
 from ._text import quantity
 from .diagrams._sketch import Sketch
 
-__all__ = ["carry_tree", "histograms", "network_roofline", "profile", "replicated_shares"]
+__all__ = ["carry_tree", "histograms", "network_roofline", "profile", "relaxation", "replicated_shares"]
 
 _MOST_ROWS, _LONGEST_NAME = 8, 44
 
@@ -133,4 +133,25 @@ def carry_tree() -> Figure:
     rule = "Each box has $(g, p)$.\n\n$g = g_h \\oplus p_h\\, g_l$\n$p = p_h\\, p_l$"
     sheet.words(79, 12, rule, align="left")
     sheet.words(50, 28.2, "its $g$ is the carry out of all eight", size=9, colour=GREY, align="left")
+    return sheet.figure
+
+
+def relaxation() -> Figure:
+    """One step of Floyd and Warshall's algorithm, as a graph and as a matrix."""
+    sheet = Sketch("a path through vertex k, and the row and column that it reads", height=27)
+    for x, y, name, fill in ((4, 18, "i", "white"), (21, 3, "k", PALE_GREEN), (38, 18, "j", "white")):
+        sheet.box(x, y, 5, 5, fill, f"${name}$", size=12)
+    for start, end in (((9, 20.5), (38, 20.5)), ((8, 18), (21, 7)), ((26, 7), (39, 18))):
+        sheet.arrow(start, end)
+    for x, y, name in ((24, 23, "ij"), (11, 11, "ik"), (36, 11, "kj")):
+        sheet.words(x, y, f"$d_{{{name}}}$", size=12)
+    sheet.box(62, 1.5, 24, 24, "white")
+    sheet.box(66, 1.5, 5, 24, PALE_BLUE)
+    sheet.box(62, 5.5, 24, 5, PALE_ORANGE)
+    for x, top, name, fill in ((66, 17, "ik", PALE_BLUE), (78, 5.5, "kj", PALE_ORANGE), (78, 17, "ij", PALE_GREEN)):
+        sheet.box(x, top, 5, 5, fill, f"$d_{{{name}}}$", size=11)
+    sheet.arrow((71, 19.5), (78, 19.5))
+    sheet.arrow((80.5, 10.5), (80.5, 17))
+    sheet.words(87.5, 8, "row $k$", colour=GREY, align="left")
+    sheet.words(60.5, 19.5, "row $i$", colour=GREY, align="right")
     return sheet.figure

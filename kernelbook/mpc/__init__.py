@@ -1,8 +1,10 @@
 """Three-party secure computation on torch tensors, for teaching: semi-honest parties, and links with no encryption.
 
-with kb.mpc.Emulator() as emu:
-    y = emu.run(lambda x, w: torch.relu(x @ w))(emu.seal(x), w)
-    print(emu.profile)
+Start from `Emulator`:
+
+    with kb.mpc.Emulator() as emu:
+        y = emu.run(lambda x, w: torch.relu(x @ w))(emu.seal(x), w)
+        print(emu.profile)
 """
 
 from torch import Tensor as _Tensor

@@ -5,6 +5,8 @@ the user's script again.
 """
 
 import contextlib
+import io
+import marshal
 import os
 import pickle
 import queue
@@ -17,6 +19,7 @@ import threading
 import time
 import weakref
 from pathlib import Path
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -99,7 +102,7 @@ class Processes:
     def run(self, jobs: list[Job]) -> list[Outcome]:
         """Each party's outcome. A process is sent its own shares, and no others."""
         try:
-            packed = [cloudpickle.dumps(job) for job in jobs]
+            packed = [_pickled(job) for job in jobs]
         except SecretError:
             raise
         except Exception as error:
@@ -110,6 +113,17 @@ class Processes:
 
     def _collect(self, timeout: float) -> list[Any]:
         return collect(self._events, lambda: [member.pulse() for member in self._members], timeout)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, x: Any) -> Any:
+        """cloudpickle drops a function's file name, without which the profile could not quote its lines."""
+        return (marshal.loads, (marshal.dumps(x),)) if isinstance(x, CodeType) else super().reducer_override(x)
+
+
+def _pickled(job: Job) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(job)
+    return file.getvalue()
 
 
 def _kill(members: list[_Process], folder: str) -> None:

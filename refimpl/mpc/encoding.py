@@ -46,8 +46,8 @@ def decode(ring: Tensor, dtype: torch.dtype) -> Tensor:
     """The numbers that these ring elements stand for."""
     if not dtype.is_floating_point:
         return ring.to(dtype)
-    x = ring.double()
-    return torch.where(x.abs() >= THRESHOLD, x * torch.inf, x / ONE).to(dtype)
+    x = ring.double().div_(ONE)
+    return x.masked_fill_(ring >= THRESHOLD, torch.inf).masked_fill_(ring <= -THRESHOLD, -torch.inf).to(dtype)
 
 
 def _refuse(x: Tensor, outside: Tensor, rule: str) -> None:

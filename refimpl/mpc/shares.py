@@ -28,7 +28,8 @@ class Replicated:
     next: Tensor
 
     plus: ClassVar[Callable[[Any, Any], Tensor]]
-    minus: ClassVar[Callable[[Any, Any], Tensor]]
+    add_into: ClassVar[Callable[[Any, Any], Tensor]]
+    subtract_from: ClassVar[Callable[[Any, Any], Tensor]]
 
     @classmethod
     def of_public(cls, party: Party, value: Tensor) -> Self:
@@ -40,7 +41,7 @@ class Replicated:
     def reshare(cls, party: Party, part: Tensor) -> Self:
         """From one part for each party to replicated terms, in one round. A part would give away what it was computed
         from, so it is masked first. The three masks add up to zero, and the receiver lacks one of their keys."""
-        masked = cls.plus(part, cls.minus(party.own_masks.like(part), party.next_masks.like(part)))
+        masked = cls.add_into(cls.subtract_from(party.own_masks.like(part), party.next_masks.like(part)), part)
         return cls(party, masked, party.link.pass_back(masked))
 
     def map(self, linear: Callable[[Tensor], Tensor]) -> Self:
@@ -68,7 +69,7 @@ class Shared(Replicated):
     """Shares of integers modulo 2^64."""
 
     __slots__ = ()
-    plus, minus = operator.add, operator.sub
+    plus, add_into, subtract_from = operator.add, operator.iadd, operator.isub
 
     def __add__(self, other: "Shared | Public") -> "Shared":
         return self._with(other, operator.add)
@@ -87,7 +88,7 @@ class Bits(Replicated):
     """Shares of booleans, or of all the bits of words at once."""
 
     __slots__ = ()
-    plus = minus = operator.xor
+    plus, add_into, subtract_from = operator.xor, operator.ixor, operator.ixor
 
     def __xor__(self, other: "Bits | Public") -> "Bits":
         return self._with(other, operator.xor)
@@ -117,7 +118,7 @@ def split(ring: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 def join(terms: Sequence[Tensor]) -> Tensor:
     """The inverse of `split`."""
     first, second, third = terms
-    return first ^ second ^ third if first.dtype == torch.bool else first + second + third
+    return first ^ second ^ third if first.dtype == torch.bool else (first + second).add_(third)
 
 
 @recorded(PROTOCOL)

@@ -1,6 +1,7 @@
 """The emulator: its three ways to run, its network, and what becomes of a party that fails."""
 
 import dataclasses
+import linecache
 import math
 import os
 import signal
@@ -87,6 +88,14 @@ def test_a_party_sends_one_message_after_another_and_each_then_travels(monkeypat
         monkeypatch.setattr(link, "now", lambda now=now: now)
         link.tell(0, 1, torch.zeros(1000, dtype=torch.uint8))
     assert dues == pytest.approx([5.021, 5.022, 9.021])
+
+
+def test_the_profile_quotes_the_lines_of_a_function_from_a_notebook_cell(emu, monkeypatch):
+    cell, names = "def twice(x):\n    return x + x\n", {}
+    monkeypatch.setitem(linecache.cache, "cell-7", (len(cell), None, cell.splitlines(True), "cell-7"))
+    exec(compile(cell, "cell-7", "exec"), names)
+    assert emu.run(names["twice"])(emu.seal(4)) == 8
+    assert [row.name for row in emu.profile.rows("line")] == ["line 2 in twice: return x + x"]
 
 
 def test_different_public_values_are_noticed(emu):

@@ -61,6 +61,7 @@ def into_public(x, y):
     total += y
     empty[0], empty[1] = y[:2]
     total.unsqueeze_(0)
+    assert f"{out}" == repr(out) and copy.deepcopy(out).shape == out.shape
     return out, alias * 2, row, empty, torch.add(x, y, out=torch.zeros(3, 5).double())
 
 
@@ -317,6 +318,7 @@ def stale_view(x):
         (lambda x: x + math.nan, RangeError, "NaN"),
         (lambda x: x * 1e30, RangeError, "out of range"),
         (lambda x: x // 0, ZeroDivisionError, "by 0"),
+        (lambda x: x % 1e-7, ZeroDivisionError, "less than its last bit"),
         (lambda x: x.long().add_(0.5), RuntimeError, "cannot be written"),
         (lambda x: x[0].add_(x), RuntimeError, "does not fit"),
         (lambda x: x + x.T, RuntimeError, "must match"),

@@ -105,7 +105,7 @@ def test_a_modelled_point_lies_on_the_networks_curve():
     assert curve.get_ydata()[nearest] == pytest.approx(mark.get_ydata()[0], rel=0.03)
 
 
-@pytest.mark.parametrize("draw", [mpc.replicated_shares, mpc.carry_tree])
+@pytest.mark.parametrize("draw", [mpc.replicated_shares, mpc.carry_tree, mpc.relaxation])
 def test_the_diagrams_words_stay_on_the_sheet(draw):
     (figure := draw()).draw_without_rendering()
     boxes = [text.get_window_extent() for text in figure.axes[0].texts if text.get_text()]

@@ -1,7 +1,7 @@
 """Check and time programs on secrets, beside SPU if it is installed, and the kernels that they use.
 
-floyd-warshall, triangle, draft and softmax run on the CPU. network is floyd-warshall and softmax on an emulated link,
-beside the prediction from their rounds and bytes. ring-matmul and carry-step run on the GPU, if there is one.
+floyd-warshall, triangle, draft and softmax run on the CPU. network runs three programs on an emulated link, beside the
+prediction from their rounds and bytes. ring-matmul and carry-step run on the GPU, if there is one.
 """
 
 import argparse
@@ -14,7 +14,7 @@ from dataclasses import replace
 import torch
 
 from ..._errors import UserError
-from .._command import add_race_arguments, check_rounds, exit_status, names_in
+from .._command import OURS, add_race_arguments, check_rounds, exit_status, names_in
 from .._environment import default_device, describe
 from .._results import free_name, results_file
 from .result import MpcResult
@@ -91,13 +91,15 @@ def _races(name: str, n: int, mode: str, spu: str | None, rounds: int) -> Iterat
     from . import kernels, programs
 
     device = default_device() if name in _KERNELS else torch.device("cpu")
-    blank = MpcResult(workload=name, size="", implementation="", status="ok", environment=describe(device))
+    blank = MpcResult(
+        workload=name, size="", implementation=f"{OURS}-{mode}", status="ok", environment=describe(device)
+    )
     if name in _KERNELS:
         yield kernels.race(blank, n, rounds)
     elif name == "network":
         blank = replace(blank, network=f"{_BANDWIDTH_MBPS} Mbit/s, {_LATENCY_MS} ms")
         with Emulator(mode, _BANDWIDTH_MBPS, _LATENCY_MS) as emulator:
-            for workload, size in (("floyd-warshall", n), ("softmax", 100 * n // 30)):
+            for workload, size in (("floyd-warshall", n), ("softmax", 100 * n // 30), ("square", 10 * n)):
                 yield programs.race(replace(blank, workload=workload), size, emulator, None, rounds)
     else:
         with Emulator(mode) as emulator:

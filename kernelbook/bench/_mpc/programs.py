@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ...mpc import Emulator
 from ...refimpl import shortest_paths
-from .._command import OURS
 from .._failures import Lane
 from .._timing import Sample, in_turns, median, spread
 from .result import MpcResult
@@ -49,6 +48,7 @@ WORKLOADS = {
     "triangle": Workload(shortest_paths.floyd_warshall_triangle, _graph, lambda n: 5e-5, on_spu=False),
     "draft": Workload(shortest_paths.draft, _graph, lambda n: n * 2**-19),  # n roundings of the input add up
     "softmax": Workload(lambda x: x.softmax(-1), _scores, lambda n: 5e-4),
+    "square": Workload(torch.square, _scores, lambda n: 5e-5, on_spu=False),
 }
 
 
@@ -57,7 +57,7 @@ def race(blank: MpcResult, n: int, emulator: Emulator, spu_python: str | None, r
     workload = WORKLOADS[blank.workload]
     x = workload.make(n, torch.Generator().manual_seed(0))
     blank, exact = replace(blank, size="x".join(map(str, x.shape))), workload.function(x)
-    lanes: list[_Lane] = [_Ours(replace(blank, implementation=OURS), emulator)]
+    lanes: list[_Lane] = [_Ours(blank, emulator)]
     if spu_python and workload.on_spu:
         lanes.append(_Spu(replace(blank, implementation=PEER), spu_python))
     for lane in in_turns(lanes, rounds):
@@ -102,7 +102,7 @@ class _Ours(_Lane):
         ops, predicted = sum(row.calls for row in profile.rows()), 1e3 * profile.predicted_seconds() or None
         counts = {"bytes_sent": profile.bytes_sent, "rounds": profile.rounds, "torch_ops": ops}
         self.row = replace(self.row, predicted_ms=predicted, **counts)  # type: ignore[arg-type]
-        return y, seconds
+        return y, profile.seconds if predicted else seconds  # a prediction leaves out sealing and revealing
 
 
 class _Spu(_Lane):

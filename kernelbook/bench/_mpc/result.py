@@ -11,10 +11,10 @@ class MpcResult:
 
     workload: str
     size: str  # such as "100" or "1000x100"
-    implementation: str  # "kernelbook", "kernelbook-RUNG", "spu VERSION" or "float64_limbs"
+    implementation: str  # "kernelbook-MODE" or "kernelbook-RUNG"; the peers "spu VERSION", "float64_limbs" and "torch"
     network: str = ""  # such as "300 Mbit/s, 20 ms", if one is emulated
     status: str  # "ok", "wrong", "unsupported", "out_of_memory" or "error"
-    ms: float | None = None  # the whole call by the wall clock; for a kernel on a GPU, its GPU time
+    ms: float | None = None  # the whole call; with a network, the function alone; for a kernel on a GPU, GPU time
     spread: float | None = None  # (slowest round - fastest) / median
     error: float | None = None  # the largest, against float64; for a kernel, the share of words that differ
     bytes_sent: float | None = None  # by the busiest party

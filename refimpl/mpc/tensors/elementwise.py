@@ -121,7 +121,7 @@ def floor_divide(x: Operand, y: Operand) -> Tensor:
     if may_be_infinite(x, y) or dtype == torch.bool:
         raise UnsupportedOp("floor division takes numbers that cannot be infinite")
     dividend, divisor = shares_of(x, dtype), term_of(y, dtype)
-    if not is_secret(y) and not divisor.all():
+    if not is_secret(y) and (public(y, torch.float64).abs() < 1 / ONE).any():
         raise ZeroDivisionError("floor division of a secret by 0, or by less than its last bit")
     quotient = (approximations if is_secret(y) else fixed).floor_divide(dividend, divisor)
     return wrap(quotient, torch.int64).to(dtype)
@@ -185,9 +185,8 @@ def power(x: Operand, y: Operand) -> Tensor:
     if isinstance(y, Tensor) and not is_secret(y) and y.numel():
         exponents = y.unique().tolist()  # there are seldom many, and a negative base needs each one's own rule
         if all(float(each).is_integer() for each in exponents):
-            return torch.stack([torch.where(y == each, power(x.to(dtype), each), 0) for each in exponents]).sum(
-                0, dtype=dtype
-            )
+            powers = [torch.where(y == each, power(x.to(dtype), each), 0) for each in exponents]
+            return functools.reduce(torch.add, powers)
     if isinstance(y, Tensor) or not math.isfinite(y):
         if not dtype.is_floating_point:
             raise UnsupportedOp("a secret exponent needs a real base or a real exponent")

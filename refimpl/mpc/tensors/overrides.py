@@ -72,6 +72,9 @@ rule("bernoulli", "native_dropout")(_refuse("dropout on secrets is not supported
 OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.__getitem__: subscripts.getitem,
     Tensor.__setitem__: subscripts.setitem,
+    Tensor.__repr__: Secret.__repr__,  # these three are called so on a public tensor that has a twin
+    Tensor.__format__: Secret.__format__,
+    Tensor.__deepcopy__: Secret.__deepcopy__,
     F.one_hot: _one_hot,
     F.scaled_dot_product_attention: layers.attention,
     F.multi_head_attention_forward: layers.multi_head_attention,
