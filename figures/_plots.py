@@ -3,7 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 from numpy.typing import ArrayLike
 
 from ._picture import GREY, SERIES, Picture, literal, tidy
@@ -17,15 +19,26 @@ def curves(
     """Each series is its x and its y values, on logarithmic axes. `guides`, from a formula, are dotted."""
     figure = Picture(f"{y} against {x}", height=3.8)
     axes = figure.subplots()
-    for (name, (xs, ys)), colour, marker in zip(series.items(), cycle(SERIES), cycle("o^vDP<")):
-        axes.plot(xs, ys, color=colour, marker=marker, markersize=5, markerfacecolor="none", label=literal(name))
+    looks = zip(cycle(SERIES), cycle("o^sDP<"), cycle([9, 5]))  # sizes alternate, so that equal curves both show
+    for (name, (xs, ys)), (colour, marker, size) in zip(series.items(), looks, strict=False):
+        axes.plot(xs, ys, color=colour, marker=marker, markersize=size, markerfacecolor="none", label=literal(name))
     for (name, (xs, ys)), dashes in zip((guides or {}).items(), cycle([(1, 2), (4, 2, 1, 2)])):
         axes.plot(xs, ys, color=GREY, dashes=dashes, label=literal(name))
     axes.set(xscale="log", yscale="log", xlabel=literal(x), ylabel=literal(y))
+    _plain_ticks(axes.xaxis)
+    _plain_ticks(axes.yaxis)
     axes.set_title(literal(title), loc="left", fontsize=11)
     figure.legend(loc="outside right center", frameon=False, fontsize=9)
     tidy(axes)
     return figure
+
+
+def _plain_ticks(axis: Axis) -> None:
+    """Numbers as on a roofline. Matplotlib's own labels are typeset as mathematics, which is slow."""
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    axis.set_minor_locator(NullLocator())
 
 
 def pictures(panels: Mapping[str, ArrayLike]) -> Figure:

@@ -113,6 +113,7 @@ def roofline(
     lines = [_draw_series(axes, members, colours[members[0].label]) for members in series.values()]
     for rank, line in enumerate(lines):
         line.set_zorder(3 + 1 / (1 + rank))  # above the roofs, and the first series on top
+    _uncover(lines, list(series.values()))
     if lines:
         labels = [_describe(members) for members in series.values()]
         figure.legend(lines, labels, loc="outside lower left", frameon=False, fontsize=9, labelspacing=0.7)
@@ -160,6 +161,19 @@ def _label_roofs(axes: Axes, roofs: Sequence[Roof]) -> None:
 def _draw_series(axes: Axes, members: Sequence[Point], colour: str) -> Line2D:
     x, y = [point.intensity for point in members], [point.speed for point in members]
     return axes.plot(x, y, linestyle="none", color=colour, **_MARKERS[members[0].origin])[0]
+
+
+def _uncover(lines: Sequence[Line2D], series: Sequence[Sequence[Point]]) -> None:
+    """A lone mark that an earlier one would hide grows, so that it shows around it."""
+    lone = [(line, members[0]) for line, members in zip(lines, series, strict=True) if len(members) == 1]
+    for rank, (line, point) in enumerate(lone):
+        if any(_coincide(point, earlier) for _, earlier in lone[:rank]):
+            line.set_markersize(line.get_markersize() + 4.5)
+
+
+def _coincide(one: Point, other: Point) -> bool:
+    pairs = (one.intensity, other.intensity), (one.speed, other.speed)
+    return one.origin == other.origin and all(math.isclose(a, b, rel_tol=0.05) for a, b in pairs)
 
 
 def _describe(members: Sequence[Point]) -> str:

@@ -6,13 +6,17 @@ both the widget and that picture.
 """
 
 import base64
+import gc
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from matplotlib.figure import Figure
 
 from ._picture import png
+
+_LETTER, _READOUT = 8, 110  # pixels: of a label's letter, and of a slider's value with the gaps around its track
 
 
 class Explorer:
@@ -36,14 +40,16 @@ class Explorer:
     def _widget(self) -> Any:
         import ipywidgets  # here, so that the figures work on a machine without Jupyter
 
+        label = _LETTER * (1 + max(map(len, self._choices), default=0))
+        track = 110 if len(self._choices) > 4 else 200  # many stand three to a row, to keep the figure in view
         sliders = {
             name: ipywidgets.SelectionSlider(
                 options=[(str(value), value) for value in values],
                 value=self._start[name],
                 description=name.replace("_", " "),
                 continuous_update=False,
-                layout={"width": "280px"},
-                style={"description_width": "72px"},
+                layout={"width": f"{label + track + _READOUT}px"},
+                style={"description_width": f"{label}px"},
             )
             for name, values in self._choices.items()
         }
@@ -54,7 +60,8 @@ class Explorer:
 
         def redraw(_: object) -> None:
             try:
-                image.value = png(self._draw(**{name: slider.value for name, slider in sliders.items()}))
+                with _collector_paused():
+                    image.value = png(self._draw(**{name: slider.value for name, slider in sliders.items()}))
             except Exception as error:  # Jupyter would only log it, and leave the old picture looking current
                 problem.value, problem.layout.display = f"Not redrawn. {type(error).__name__}: {error}", None
                 raise
@@ -62,7 +69,7 @@ class Explorer:
 
         for slider in sliders.values():
             slider.observe(redraw, names="value")
-        panel = ipywidgets.Box(list(sliders.values()), layout={"flex_flow": "row wrap", "max_width": "870px"})
+        panel = ipywidgets.Box(list(sliders.values()), layout={"flex_flow": "row wrap", "max_width": "940px"})
         return ipywidgets.VBox([panel, problem, image])
 
 
@@ -72,6 +79,18 @@ def explore(draw: Callable[..., Figure], /, **choices: Iterable[Any]) -> Explore
     A slider starts at the default of `draw`'s parameter, or else at its first value. Make this a cell's last line.
     """
     return Explorer(draw, {name: list(values) for name, values in choices.items()})
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A figure's many objects would set off a search for garbage among all of torch's, which outlasts the drawing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _first_value(draw: Callable[..., Figure], name: str, values: list[Any]) -> Any:

@@ -93,8 +93,8 @@ def score_tiles(tiles: int, held: int, causal: bool, holds: Literal["queries", "
     for n in range(tiles):
         query = (ORANGE if by_rows else PALE_BLUE) if any(i == n for i, _ in mine) else "white"
         key = (PALE_BLUE if by_rows else ORANGE) if any(j == n for _, j in mine) else "white"
-        sheet.box(left - 5, top + n * side, 3.5, side, query)
-        sheet.box(left + n * side, top - 5, side, 3.5, key)
+        sheet.box(left - 5, top + n * side, 3.5, side, query, str(n), size=8)
+        sheet.box(left + n * side, top - 5, side, 3.5, key, str(n), size=8)
         for j in range(tiles):
             fill = PALE_GREEN if (n, j) in mine else FAINT if (n, j) in needed else "white"
             sheet.box(left + j * side, top + n * side, side, side, fill)

@@ -12,7 +12,7 @@ def masked_tiles(visible: Sequence[Sequence[bool]], tile: int) -> Figure:
     """A mask, `visible[query][key]`, and what a kernel with square tiles must do about each tile."""
     rows, columns = len(visible), len(visible[0])
     sheet = Sketch("a mask, and the tiles that it leaves to compute", height=46)
-    left, top, side = 6, 5, 40 / max(rows, columns)
+    left, top, side = 9, 5, 40 / max(rows, columns)
     counts = {PALE_GREEN: 0, PALE_ORANGE: 0, "white": 0}
     for i in range(0, rows, tile):
         for j in range(0, columns, tile):
@@ -28,7 +28,7 @@ def masked_tiles(visible: Sequence[Sequence[bool]], tile: int) -> Figure:
     ]  # first, the legend's
     sheet.figure.axes[0].scatter([x for x, _ in dots], [y for _, y in dots], s=5, color=BLUE)
     sheet.words(left + side * columns / 2, 2.5, "key $j$")
-    sheet.words(3, top + side * rows / 2, "$i$")
+    sheet.words(4.5, top + side * rows / 2, "query $i$")
 
     meanings = ("all visible, so no test is needed", "on an edge, so each score is tested", "all hidden, so skipped")
     for row, ((fill, count), meaning) in enumerate(zip(counts.items(), meanings, strict=True)):

@@ -35,7 +35,7 @@ def ladder() -> Figure:
         ("naive", "a thread for\neach result", PALE_BLUE),
         ("tiled", "reuse in\nshared memory", PALE_BLUE),
         ("tensor_core", "products on\ntensor cores", PALE_BLUE),
-        ("hopper", "asynchronous\ncopies and products", PALE_BLUE),
+        ("hopper", "copies overlap\nthe products", PALE_BLUE),
     )
     for number, (name, idea, fill) in enumerate(steps):
         x, y = 1 + 16.3 * number, 13 - 2.4 * number

@@ -89,3 +89,11 @@ def test_labels_are_not_read_as_mathematics():
 def test_what_cannot_be_drawn_honestly_is_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_a_ring_that_another_would_hide_is_drawn_around_it():
+    roof = Roof("card", 1e12, 1e11, "datasheet")
+    costs = {"first": (1e6, 1e6), "the same": (1e6, 1e6), "elsewhere": (5e6, 1e6)}
+    figure = roofline([roof], [Point(label, cost, roof.seconds(cost), "modelled") for label, cost in costs.items()])
+    first, the_same, elsewhere = (line.get_markersize() for line in figure.axes[0].lines if line.get_marker() == "o")
+    assert first == elsewhere < the_same

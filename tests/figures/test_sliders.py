@@ -1,6 +1,7 @@
 """Sliders, driven from Python. tests/notebooks/test_browser.py drags one for real."""
 
 import base64
+import gc
 
 import pytest
 
@@ -59,3 +60,17 @@ def test_a_failed_redraw_says_so_until_one_succeeds(widget):
     assert "held must be from 0 to 1" in problem.value and problem.layout.display != "none"
     held.value = 1
     assert problem.layout.display == "none"
+
+
+def test_the_garbage_collector_rests_during_a_redraw_and_not_after_even_a_failed_one():
+    need_modules("ipywidgets")
+    collecting = []
+
+    def noting(held):
+        collecting.append(gc.isenabled())
+        return draw(2, held)
+
+    (slider,) = explore(noting, held=[0, 5])._widget().children[0].children
+    with pytest.raises(ValueError):
+        slider.value = 5
+    assert [*collecting, gc.isenabled()] == [True, False, True]
