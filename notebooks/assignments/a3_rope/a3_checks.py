@@ -212,6 +212,6 @@ def _attended(q: Tensor, keys: Tensor, values: Tensor, lengths: Sequence[int]) -
     out = torch.zeros(q.shape, dtype=torch.float64)
     for b, n in enumerate(lengths):
         if n:
-            parts = (x.double() for x in (q[b], keys[b, :, :n], values[b, :, :n]))
-            out[b] = torch.nn.functional.scaled_dot_product_attention(*parts, enable_gqa=True)
+            query, k, v = (x.double() for x in (q[b], keys[b, :, :n], values[b, :, :n]))
+            out[b] = torch.nn.functional.scaled_dot_product_attention(query, k, v, enable_gqa=True)
     return out
