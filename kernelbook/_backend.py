@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,13 +54,27 @@ def backend(name: str, rung: str | None = None) -> Iterator[None]:
         raise ValueError(f"unknown back end {name!r}: choose from {', '.join(known)}")
     if name in registered and rung is not None:
         raise ValueError(f"the {name!r} back end has no rungs to pin, got {rung!r}")
-    outer = _state.backend, _state.rung, _state.plugged_in
-    _state.backend, _state.rung = name if name in BUILT_IN else "reference", rung
-    _state.plugged_in = registered.get(name)
-    try:
+    with _Entered(name if name in BUILT_IN else "reference", rung, registered.get(name)):
         yield
-    finally:
-        _state.backend, _state.rung, _state.plugged_in = outer
+
+
+def checkpoint_contexts() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """The `context_fn` for `torch.utils.checkpoint`, which makes a recomputation run where its forward ran."""
+    return nullcontext(), _Entered(_state.backend, _state.rung, _state.plugged_in)
+
+
+class _Entered:
+    """A choice that holds inside a `with`, in whichever thread enters it, as often as that is done."""
+
+    def __init__(self, backend: str, rung: str | None, plugged_in: Backend | None) -> None:
+        self._inner = backend, rung, plugged_in
+
+    def __enter__(self) -> None:
+        self._outer = _state.backend, _state.rung, _state.plugged_in
+        _state.backend, _state.rung, _state.plugged_in = self._inner
+
+    def __exit__(self, *_: object) -> None:
+        _state.backend, _state.rung, _state.plugged_in = self._outer
 
 
 def last_rung() -> Choice | None:

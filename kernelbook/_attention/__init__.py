@@ -1,7 +1,7 @@
 """The front door of attention: argument checks, the choice of a rung, autograd and torch.library."""
 
 from .flash_attn import flash_attn_func, flash_attn_varlen_func, flash_attn_with_kvcache
-from .kvcache import why_no_decoding_kernel
+from .kvcache import splits_when_full, why_no_decoding_kernel
 from .public import attention, scaled_dot_product_attention
 
 __all__ = [
@@ -10,5 +10,6 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_with_kvcache",
     "scaled_dot_product_attention",
+    "splits_when_full",
     "why_no_decoding_kernel",
 ]

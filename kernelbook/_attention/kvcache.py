@@ -66,6 +66,12 @@ def why_no_decoding_kernel(cache: Tensor) -> str | None:
     return why_no_gpu() or _kernels().why_not(variant, _is_aligned(cache), gpu(cache.device.index))
 
 
+def splits_when_full(cache: Tensor) -> int:
+    """The `num_splits` that suits one query for each sequence, when such a cache on its GPU is full."""
+    batch, capacity, kv_heads, _ = cache.shape
+    return int(_kernels().choose_splits(batch * kv_heads, capacity, gpu(cache.device.index).multiprocessors))
+
+
 def decode(tensors: StepTensors, step: Step) -> tuple[Tensor, Tensor]:
     """O and the log-sum-exp. The shapes, dtypes and devices have been checked."""
     given = [x for x in tensors if x is not None]

@@ -3,7 +3,7 @@
 | Step | Files |
 |---|---|
 | a course folder and its masters | `folder`, `master`, `release` |
-| what was handed in, and by whom | `handed_in`, `roster` |
+| what was handed in, and by whom | `files`, `handed_in`, `roster`, `names` |
 | running it | `runner`, `watchdog` |
 | what is kept, so that grading can stop and go on | `ledger` |
 | the results | `grades`, `spreadsheet`, `feedback` |

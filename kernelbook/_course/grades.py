@@ -1,28 +1,24 @@
 """From the files that were handed in to one grade for each student."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from .handed_in import ENDING, MAX_NOTEBOOKS, Entry
-from .master import Cell
-from .roster import Student, whose
+from .handed_in import NOT_A_NOTEBOOK, Entry
+from .master import Cell, Master
+from .names import Student, label, whose
 from .runner import Outcome
 
+MAX_NOTEBOOKS = 10  # that are run for one student
 Results = list[tuple[Cell, Outcome]]
 
 
 class Bundle(NamedTuple):
-    """One student's files, the oldest first. `doubt` says why they are under a file's name and not the roster's."""
+    """One student's files, the oldest first, and those that count as notebooks. `doubt` is about whose they are."""
 
     student: Student
     entries: list[Entry]
-    doubt: str = ""
-
-    @property
-    def notebooks(self) -> list[Entry]:
-        """Those that are run."""
-        return [entry for entry in self.entries if entry.code is not None][-MAX_NOTEBOOKS:]
+    notebooks: list[Entry]
+    doubt: str
 
 
 class Grade(NamedTuple):
@@ -36,30 +32,50 @@ class Grade(NamedTuple):
     results: Results
 
 
-def bundles(entries: Sequence[Entry], roster: Sequence[Student]) -> list[Bundle]:
-    """One for each student of the roster, then one for each name that is not clearly on it. No notebook is dropped."""
-    known = {student: Bundle(student, []) for student in roster}
-    others: dict[str, Bundle] = {}
+def bundles(entries: Sequence[Entry], roster: Sequence[Student], master: Master) -> tuple[list[Bundle], list[Entry]]:
+    """One for each student of the roster, then one for each name that is not clearly on it. Also the stray files."""
+    known: dict[Student, list[Entry]] = {student: [] for student in roster}
+    unsure: dict[tuple[str, tuple[Student, ...]], list[Entry]] = {}
+    strays, doubts = [], {}
     for entry in entries:
-        if len(students := whose(entry.path, roster)) == 1:
-            known[students[0]].entries.append(entry)
-        elif entry.status != "missing" or len(entry.path) > 1 or entry.note != "is not a notebook":
-            name = re.sub("_assignsubmission_file_?$", "", ENDING.sub("", entry.path[0]))  # Moodle adds that
-            doubt = (
-                f"This could be {' or '.join(map(str, students))}." if students else "This name is not on the roster."
+        students, sure = whose(entry.path, roster, master.name)
+        if sure:
+            known[students[0]].append(entry)
+        elif len(entry.path) == 1 and entry.note == NOT_A_NOTEBOOK and not students:
+            strays.append(entry)
+        else:
+            unsure.setdefault((label(entry.path[0]), tuple(students)), []).append(entry)
+
+    claims = [student for _, students in unsure for student in students]
+    for (name, could_be), files in sorted(unsure.items()):
+        if len(could_be) == 1 and claims.count(could_be[0]) == 1 and not known[could_be[0]]:
+            owner, doubt = (
+                could_be[0],
+                f"Only part of {_shown(files[0])} matches this student: check that it is theirs.",
             )
-            others.setdefault(name, Bundle(Student(name=name), [], doubt if roster else "")).entries.append(entry)
-    return [*known.values(), *(others[name] for name in sorted(others))]
+        elif could_be:
+            owner, doubt = Student(name=name), f"This could be {' or '.join(map(str, could_be))}."
+        else:
+            owner, doubt = Student(name=name), "This name is not on the roster." if roster else ""
+        known[owner], doubts[owner] = known.get(owner, []) + files, doubt
+    return [Bundle(who, files, _that_count(files, master), doubts.get(who, "")) for who, files in known.items()], strays
+
+
+def _that_count(entries: Sequence[Entry], master: Master) -> list[Entry]:
+    notebooks = [entry for entry in entries if entry.code is not None]
+    return [entry for entry in notebooks if master.is_behind(entry.code or [])] or notebooks
 
 
 def grade_of(bundle: Bundle, results_of: Callable[[Entry], Results | str]) -> Grade:
     """The best of the student's notebooks. `results_of` gives a message if the grader failed."""
-    grades = [_of_notebook(bundle.student, entry, results_of(entry)) for entry in reversed(bundle.notebooks)]
+    grades = [
+        _of_notebook(bundle.student, entry, results_of(entry)) for entry in bundle.notebooks[::-1][:MAX_NOTEBOOKS]
+    ]
     corrupt = [entry for entry in bundle.entries if entry.status == "corrupt"]
     notes = [bundle.doubt, *(f"{_shown(entry)} {entry.note}." for entry in corrupt[-3:])]
     if grades:
         best = max(grades, key=lambda grade: float("inf") if grade.score is None else grade.score)
-        if (count := sum(entry.code is not None for entry in bundle.entries)) > 1:
+        if (count := len(bundle.notebooks)) > 1:
             notes.append(f"The best of {'the last ' * (count > len(grades))}{len(grades)} notebooks.")
     elif corrupt:
         best = Grade(bundle.student, "corrupt", 0.0, _shown(corrupt[-1]), "", [])

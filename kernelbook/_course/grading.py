@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
@@ -17,11 +17,12 @@ from .._files import write_whole
 from . import runner
 from .feedback import page, page_name
 from .folder import Course
-from .grades import Grade, Results, bundles, grade_of
+from .grades import MAX_NOTEBOOKS, Bundle, Grade, Results, bundles, grade_of
 from .handed_in import Entry, collect
 from .ledger import Ledger, unused_name
 from .master import Cell, Master
-from .roster import Student, read_roster, whose
+from .names import MOODLE_FOLDER, whose
+from .roster import read_roster
 from .spreadsheet import spreadsheet
 from .watchdog import Limits
 
@@ -32,21 +33,27 @@ def grade(
 ) -> list[Grade]:  # fmt: skip
     """Writes grades.csv and feedback/ in the course's grades/NAME, and returns the grades."""
     master, folder = Master.read(course.folder / "source" / name), course.folder / "grades" / name
-    roster_file = roster_file or next(course.folder.glob("roster.csv"), None)
-    roster = read_roster(roster_file) if roster_file else []
+    ledger, roster_file = Ledger(folder / "ledger"), roster_file or next(course.folder.glob("roster.csv"), None)
+    roster = read_roster(roster_file) if roster_file else [] if fresh else ledger.roster()
     if submissions and course.folder.resolve().is_relative_to(submissions.resolve()):
         raise UserError(f"{submissions} holds the course itself: name a folder that has only submissions")
-    batch = collect(submissions, name) if submissions else []
 
+    def is_student(*path: str) -> bool:
+        return whose(path, roster, name).sure
+
+    batch = (
+        collect(submissions, name, lambda part: is_student(part) or bool(MOODLE_FOLDER.match(part)))
+        if submissions
+        else []
+    )
     with _alone(folder):
-        ledger = Ledger(folder / "ledger")
         if fresh:
             ledger.set_aside()
-        if not (entries := _added(ledger.entries(), batch, roster)):
+        if not (entries := _added(ledger.entries(), batch, lambda path: bool(roster) and not is_student(*path))):
             raise UserError(f"nothing has been handed in for {name} yet: name a folder or a zip of submissions")
-        ledger.save_entries(entries)
-        everyone = bundles(entries, roster)
-        programs = [master.joined(entry.code or []) for bundle in everyone for entry in bundle.notebooks]
+        ledger.save_submissions(entries, roster)
+        everyone, strays = bundles(entries, roster, master)
+        programs = [master.joined(entry.code or []) for each in everyone for entry in each.notebooks[-MAX_NOTEBOOKS:]]
         work = {master.fingerprint(cells): cells for cells in programs}
         for fingerprint in work if regrade else ():
             ledger.forget(fingerprint)
@@ -59,10 +66,20 @@ def grade(
 
         grades = [grade_of(bundle, results_of) for bundle in everyone]
         _report(master, grades, folder)
-    for bundle in everyone:
-        if bundle.doubt or len(bundle.notebooks) > 1:
-            print(f"{str(bundle.student)!r}: {bundle.doubt or 'Several notebooks; the best counts.'}", file=sys.stderr)
+    for warning in _warnings(everyone, strays):
+        print(warning, file=sys.stderr)
     return grades
+
+
+def _warnings(everyone: Sequence[Bundle], strays: Sequence[Entry]) -> Iterator[str]:
+    for student, _, notebooks, doubt in everyone:
+        if doubt:
+            yield f"{str(student)!r}: {doubt!r}"
+        if len(notebooks) > 1:
+            several = f"{str(student)!r} has {len(notebooks)} notebooks, and the best counts."
+            yield f"{several} If that is a folder of several students, grade it by itself, with --fresh."
+    if strays:
+        yield f"Ignored, as no notebooks: {', '.join(repr(entry.path[0]) for entry in strays)}"
 
 
 @contextlib.contextmanager
@@ -77,17 +94,22 @@ def _alone(folder: Path) -> Iterator[None]:
         yield
 
 
-def _added(earlier: Sequence[Entry], batch: Sequence[Entry], roster: Sequence[Student]) -> list[Entry]:
-    """A notebook gives way to a readable one with its path, or to itself if its old name fitted no student."""
-    paths, notebooks = {entry.path for entry in batch}, {entry.path: entry.code for entry in batch if entry.code}
+def _added(earlier: Sequence[Entry], batch: Sequence[Entry], unclaimed: Callable[[Sequence[str]], bool]) -> list[Entry]:
+    """A notebook gives way to a readable one with its path, or to itself if it fitted no student and was renamed."""
+    paths, old_paths = {entry.path for entry in batch}, {entry.path for entry in earlier}
 
-    def replaced(entry: Entry) -> bool:
-        if not entry.code:
-            return entry.path in paths
-        if notebooks.get(entry.path, entry.code) != entry.code:
-            print(f"{'/'.join(entry.path)!r} replaces an earlier notebook of that name.", file=sys.stderr)
-        unclaimed = bool(roster) and len(whose(entry.path, roster)) != 1
-        return entry.path in notebooks or (unclaimed and entry.code in notebooks.values())
+    def replaced(old: Entry) -> bool:
+        if old.code is None:
+            return old.path in paths
+        for new in batch:
+            moved = (
+                new.batch == old.batch and new.code == old.code and old.path not in paths and new.path not in old_paths
+            )
+            if new.code is not None and (new.path == old.path or (moved and unclaimed(old.path))):
+                if (new.path, new.code) != (old.path, old.code):
+                    print(f"{'/'.join(new.path)!r} replaces the earlier {'/'.join(old.path)!r}.", file=sys.stderr)
+                return True
+        return False
 
     return [*(entry for entry in earlier if not replaced(entry)), *batch]
 

@@ -6,16 +6,19 @@ stopped, identical submissions are run once, and a change to the master makes al
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .._errors import UserError
 from .._files import write_whole
 from .folder import FORMAT_VERSION
 from .handed_in import Code, Entry
+from .names import Student
 from .runner import Outcome
 from .watchdog import Limits
+
+T = TypeVar("T")
 
 
 class Ledger:
@@ -26,20 +29,26 @@ class Ledger:
 
     def entries(self) -> list[Entry]:
         """All that has been handed in, in every batch."""
-        try:
-            saved = _read(self._entries)["entries"] if self._entries.exists() else []
-            return [
-                Entry(tuple(x["path"]), x["code"] and [Code(*cell) for cell in x["code"]], x["status"], x["note"])
-                for x in saved
-            ]
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(
-                f"{self._entries} cannot be read ({error}): grade all batches again, the first with --fresh"
-            ) from None
 
-    def save_entries(self, entries: Sequence[Entry]) -> None:
-        """In place of the earlier list."""
-        _write(self._entries, entries=[entry._asdict() for entry in entries])
+        def entry(path: list[str], code: list[list[str]] | None, **rest: str) -> Entry:
+            return Entry(tuple(path), None if code is None else [Code(*cell) for cell in code], **rest)
+
+        return self._saved("entries", entry)
+
+    def roster(self) -> list[Student]:
+        """That of the last grading."""
+        return self._saved("roster", Student)
+
+    def save_submissions(self, entries: Sequence[Entry], roster: Sequence[Student]) -> None:
+        """In place of the earlier lists."""
+        _write(self._entries, roster=[each._asdict() for each in roster], entries=[each._asdict() for each in entries])
+
+    def _saved(self, key: str, build: Callable[..., T]) -> list[T]:
+        try:
+            return [build(**each) for each in _read(self._entries)[key]] if self._entries.exists() else []
+        except (ValueError, KeyError, TypeError) as error:
+            cure = "grade all the batches again, the first with --fresh"
+            raise UserError(f"{self._entries} cannot be read ({error}): {cure}") from None
 
     def set_aside(self) -> None:
         """Start again with no submissions. The old list is kept under another name."""
@@ -47,12 +56,14 @@ class Ledger:
             self._entries.rename(unused_name(self._entries))
 
     def outcomes(self, fingerprint: str, limits: Limits) -> list[Outcome] | None:
-        """None if it must be run: it never was, its record is damaged, or it was cut short under other limits."""
+        """None if it must be run: it never was, its record is damaged, or it was cut short under tighter limits."""
         try:
             saved = _read(self._folder / "runs" / f"{fingerprint}.json")
             outcomes = [Outcome(**outcome) for outcome in saved["outcomes"]]
             cut_short = any(outcome.status in ("crashed", "timed_out") for outcome in outcomes)
-            return None if cut_short and saved["limits"] != limits._asdict() else outcomes
+            then = Limits(**saved["limits"])
+            looser = limits != then and all(now >= before for now, before in zip(limits, then, strict=True))
+            return None if cut_short and looser else outcomes
         except (OSError, ValueError, KeyError, TypeError):
             return None
 

@@ -58,6 +58,12 @@ class Master:
         """The master itself, as if it had been handed in."""
         return code_of(self.notebook)
 
+    def is_behind(self, handed_in: Sequence[Code]) -> bool:
+        """Whether a notebook was made from this master, as a lesson that was handed in beside it was not."""
+        ours = [cell for cell in self.notebook.cells if _grade_id(cell)]
+        names, sources = set(map(_grade_id, ours)), {cell.source for cell in ours}
+        return any(code.grade_id in names or code.source in sources for code in handed_in)
+
     def fingerprint(self, cells: Sequence[Cell]) -> str:
         """The same for two runs only if they would run the same code."""
         files = {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()}
@@ -71,6 +77,7 @@ class Master:
         ours = [cell for cell in self.notebook.cells if cell.cell_type == "code" and _grade_id(cell)]
         places = [_place(code, ours) for code in handed_in]
         answers = [n if n is not None and utils.is_solution(ours[n]) else None for n in places]
+        awaited = [None if n in answers[:i] else n for i, n in enumerate(answers)]  # not a later copy of an answer
         first_answer = min((n for n, cell in enumerate(ours) if utils.is_solution(cell)), default=len(ours))
         cells: list[Cell] = []
         done = 0
@@ -83,7 +90,7 @@ class Master:
         catch_up(first_answer)
         for i, (code, place) in enumerate(zip(handed_in, places, strict=True)):
             if place is not None:  # but no check goes before an answer that it may need
-                catch_up(min([place + 1, *(n for n in answers[i:] if n is not None)]))
+                catch_up(min([place + 1, *(n for n in awaited[i:] if n is not None)]))
             if place is None or answers[i] is not None:
                 cells.append(Cell(code.source, f"code cell {i + 1}"))
         catch_up(len(ours))

@@ -65,17 +65,24 @@ def run(cells: Sequence[Cell], files: Mapping[str, bytes], limits: Limits, stop:
                 again = n < len(outcomes)
                 if again and (cell.points is not None or outcomes[n].status in ("crashed", "timed_out")):
                     continue
-                watchdog.deadline = min(deadline, time.monotonic() + limits.cell_seconds)
+                watchdog.deadline = time.monotonic() + (allowed := _allowance(cells, n, outcomes, deadline, limits))
                 try:
                     outcome = _execute(client, cell)
                 except DeadKernelError:
-                    outcomes[n : n + 1] = [_death(watchdog.passed, watchdog.deadline == deadline, limits)]
+                    outcomes[n : n + 1] = [_death(watchdog.passed, allowed, limits)]
                     break
                 outcomes += [] if again else [outcome]
         if stop.is_set():
             raise Stopped
     late = Outcome("timed_out", f"It was not reached within the submission's {limits.seconds:g} seconds.")
     return outcomes + [late] * (len(cells) - len(outcomes))
+
+
+def _allowance(cells: Sequence[Cell], n: int, outcomes: Sequence[Outcome], deadline: float, limits: Limits) -> float:
+    """Once a cell has hung, others may. The checks then share the time left, so that the last still get their turn."""
+    sharing = cells[n].points is not None and any(outcome.status == "timed_out" for outcome in outcomes)
+    shares = 1 + sum(cell.points is not None for cell in cells[n:]) if sharing else 1
+    return max(0, min(limits.cell_seconds, (deadline - time.monotonic()) / shares))
 
 
 def _execute(client: _Client, cell: Cell) -> Outcome:
@@ -91,10 +98,9 @@ def _execute(client: _Client, cell: Cell) -> Outcome:
     return Outcome("wrong", message[:_MAX_MESSAGE].encode(errors="replace").decode(), score)
 
 
-def _death(passed: str, of_the_whole: bool, limits: Limits) -> Outcome:
+def _death(passed: str, seconds: float, limits: Limits) -> Outcome:
     if passed == "time":
-        limit = f"the submission's {limits.seconds:g}" if of_the_whole else f"a cell's {limits.cell_seconds:g}"
-        return Outcome("timed_out", f"It was stopped at the end of {limit} seconds.")
+        return Outcome("timed_out", f"It was stopped after {seconds:.3g} seconds.")
     if passed == "memory":
         return Outcome("crashed", f"It was stopped for using more than {limits.memory_mib:,} MiB of memory.")
     return Outcome("crashed", "Python itself died here.")

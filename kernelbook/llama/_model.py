@@ -65,7 +65,7 @@ class Llama(llama.Llama):
         temperature: float = 0.0,
         top_p: float = 1.0,
         generator: torch.Generator | None = None,
-        stop_tokens: Iterable[int] | None = None,
+        stop_tokens: int | Iterable[int] | None = None,
         cuda_graph: bool = True,
     ) -> Iterator[Tensor]:
         """Yields each next token, (B, 1), as soon as it is chosen.
@@ -87,7 +87,8 @@ class Llama(llama.Llama):
         count = checked_count("max_new_tokens", max_new_tokens, 0)
         check_length("the prompt with max_new_tokens", ids.shape[1] + count, self.config)
         temperature, top_p = checked_number("temperature", temperature, 0), checked_number("top_p", top_p, 0, 1)
-        stop = [checked_count("a stop token", n, 0) for n in (self.stop_tokens if stop_tokens is None else stop_tokens)]
+        given = self.stop_tokens if stop_tokens is None else stop_tokens
+        stop = [checked_count("a stop token", n, 0) for n in (given if isinstance(given, Iterable) else [given])]
         choose = partial(sample, temperature=temperature, top_p=top_p, generator=generator)
         return self._continue(ids, keep, choose, count, ids.new_tensor(stop, dtype=torch.int64), cuda_graph)
 
@@ -147,7 +148,9 @@ class Llama(llama.Llama):
         total, predicted = 0.0, ids.shape[1] - 1
         for start in range(0, predicted, context - 1):
             window = ids[0, start : start + context].long()
-            total += log_likelihood(partial(super().forward, cache=self.new_cache(1, len(window))), window)
+            cache = self.new_cache(1, len(window))
+            cache.growing = False  # its pieces must add up to one pass over the window
+            total += log_likelihood(partial(super().forward, cache=cache), window)
         return math.exp(-total / predicted) if -total / predicted < 700 or math.isnan(total) else math.inf
 
     def _tokenizer(self) -> Any:

@@ -18,12 +18,16 @@ class Spans(Mask):
 
     starts: Tensor  # int32 (B,)
     stops: Tensor
+    splits: int
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
     if isinstance(mask, Spans):
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return flash_attn_with_kvcache(q, k, v, cache_seqlens=mask.stops, cache_leftpad=mask.starts).transpose(1, 2)
+        o = flash_attn_with_kvcache(
+            q, k, v, cache_seqlens=mask.stops, cache_leftpad=mask.starts, num_splits=mask.splits
+        )
+        return o.transpose(1, 2)
     if backend := plugged_in("attention"):
         q, k, v = autocast(q, k, v)
         return _boundary.attention(backend, q, k, v, _boundary.Rule(right=0, mask=mask.keep), q.shape[3] ** -0.5, mask)

@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._attention import why_no_decoding_kernel
+from .._attention import splits_when_full, why_no_decoding_kernel
 from .._backend import wanted
 from .._checks import is_watched, under_autocast
 from ..refimpl.llama import KVCache, Places
-from ..refimpl.rope import Dynamic
 from ._ops import Spans
 
 
@@ -27,7 +26,7 @@ def can_replay(model: nn.Module, cache: KVCache) -> bool:
     hooked = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
     if hooked or any(part._forward_hooks or part._forward_pre_hooks for part in model.modules()):
         return False
-    if is_watched(k) or under_autocast(k.device) or isinstance(cache.config.rope_scaling, Dynamic):
+    if is_watched(k) or under_autocast(k.device) or cache.growing:
         return False
     return keep is None or not (keep[:, :-1] & ~keep[:, 1:]).any()  # all the padding is on the left
 
@@ -39,10 +38,15 @@ class CacheOnDevice:
         self.cache, self.column = cache, torch.full((1,), cache.length, device=cache.k[0].device)
         none = self.column.new_zeros(len(cache.k[0]))
         self.starts = (none if cache.keep is None else (~cache.keep).sum(dim=1)).int()
+        self.splits = splits_when_full(
+            cache.k[0].transpose(1, 2)
+        )  # or the capture could need a kernel for the first time
 
     def locate(self, new: int, keep: None) -> Places:
         stops = (self.column + 1).int().expand_as(self.starts)
-        return Places(self.cache.tables, (self.column - self.starts)[:, None], Spans(None, self.starts, stops))
+        return Places(
+            self.cache.tables, (self.column - self.starts)[:, None], Spans(None, self.starts, stops, self.splits)
+        )
 
     def append(self, layer: int, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         return self.cache.k[layer].index_copy_(2, self.column, k), self.cache.v[layer].index_copy_(2, self.column, v)

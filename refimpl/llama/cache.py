@@ -15,14 +15,14 @@ class KVCache:
         shape = batch, config.kv_heads, capacity, config.head_size
         self.k, self.v = ([like.new_zeros(shape) for _ in range(config.layers)] for _ in "kv")
         self.config, self.tables = config, Tables.of(config, capacity, like)
+        self.growing = isinstance(config.rope_scaling, Dynamic)  # the tables follow the length so far
         self.length = 0
         self.keep: Tensor | None = None  # (B, length), once there has been padding
 
     def locate(self, new: int, keep: Tensor | None) -> Places:
         """The places of the next `new` tokens. `keep` marks the padding among them, or among all the tokens."""
         like, stop = self.k[0], self.length + new
-        dynamic = isinstance(self.config.rope_scaling, Dynamic)  # even so, cached keys stay as they were turned
-        tables = Tables.of(self.config, stop, like) if dynamic else self.tables
+        tables = Tables.of(self.config, stop, like) if self.growing else self.tables  # cached keys stay as they are
         if keep is None and self.keep is None:
             positions = torch.arange(self.length, stop, device=like.device)
             return Places(tables, positions.expand(len(like), new), Mask(None))

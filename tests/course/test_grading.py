@@ -45,10 +45,23 @@ def strip(notebook, *keys):
         (lambda nb: nb["cells"].insert(2, cell("two = 2")), "double = lambda x: two * x", HALF),
         (lambda nb: nb["cells"].insert(3, cell("double = None")), DOUBLE, HALF),
         (lambda nb: nb["cells"].insert(2, nb["cells"][1] | {"source": DOUBLE}), None, HALF),
+        (lambda nb: nb["cells"].append(nb["cells"][1] | {"source": "double = None"}), DOUBLE, HALF),
         (lambda nb: strip(nb, "metadata"), DOUBLE, HALF),
         (lambda nb: strip(nb, "metadata", "id"), DOUBLE, HALF),
     ],
-    ids=["gutted", "points", "twice", "deleted", "reversed", "helper", "scratch", "copied", "no-metadata", "no-ids"],
+    ids=[
+        "gutted",
+        "points",
+        "twice",
+        "deleted",
+        "reversed",
+        "helper",
+        "scratch",
+        "copied",
+        "old-copy",
+        "no-metadata",
+        "no-ids",
+    ],
 )
 def test_the_checks_are_the_masters_whatever_became_of_the_students_copy(quick_room, edit, answer, grade):
     assert quick_room.grade(quick_room.hand_in({"a.ipynb": quick_room.notebook(answer, None, edit)})) == {"a": grade}
@@ -116,7 +129,7 @@ def test_a_link_to_the_master_is_not_followed(quick_room):
     ("limit", "batch", "words"),
     [
         ("MAX_TOTAL_BYTES", {"a.ipynb": b"{} ", "b.ipynb": b""}, "MiB of notebooks"),
-        ("MAX_FILES", dict.fromkeys("abc", b""), "more than 2 files"),
+        ("MAX_FILES", dict.fromkeys(["a.zip", "b.zip", "c.zip"], b""), "more than 2 notebooks"),
         ("MAX_FILES", {"a.pdf": b""}, "no notebook of toy"),
     ],
 )
@@ -199,6 +212,37 @@ def test_with_a_roster_nobody_is_left_out_and_no_doubt_is_guessed_at(quick_room,
     assert "stranger" in capsys.readouterr().err
     (room.inbox / "twin.ipynb").rename(room.inbox / "twin 103.ipynb")
     assert room.grade(room.inbox)["Twin"] == HALF and "twin" not in room.rows()
+
+
+def test_a_partial_match_is_noted_and_never_joins_anothers_work(quick_room):
+    room = quick_room
+    (room.course / "roster.csv").write_text("name\nPupil One\nPupil Two\n")
+    room.hand_in({"Pupil One.ipynb": room.half, "Other Pupil One.ipynb": room.good, "Pupil Two gpu.ipynb": room.half})
+    assert room.grade(room.inbox) == {"Pupil One": HALF, "Pupil Two": HALF, "Other Pupil One": FULL}
+    assert "check that it is theirs" in room.rows()["Pupil Two"]["note"]
+
+
+def test_single_students_keep_their_names_and_the_roster_is_remembered(quick_room, tmp_path):
+    room = quick_room
+    (roster := tmp_path / "class.csv").write_text("name\nPupil One\nPupil Two\nPupil Three\nPupil Four\n")
+    room.grade(room.zipped({"toy/toy.ipynb": room.good}, "Not Listed.zip"), "--roster", roster)
+    room.grade(room.zipped({"work/a.ipynb": room.good, "work/b.ipynb": room.half}, "Pupil One.zip"))
+    room.grade(room.zipped({f"Pupil Two_8_assignsubmission_file_/{n}.ipynb": room.half for n in "ab"}))
+    assert room.grade(room.hand_in({"Pupil Three/toy.ipynb": room.good}) / "Pupil Three" / "toy.ipynb") == {
+        **dict.fromkeys(["Not Listed", "Pupil One", "Pupil Three"], FULL),
+        "Pupil Two": HALF,
+        "Pupil Four": ("missing", 0),
+    }
+
+
+def test_a_whole_working_folder_is_graded_by_its_assignment_alone(quick_room, monkeypatch, capsys):
+    monkeypatch.setattr(handed_in, "MAX_FILES", 20)
+    room, lesson = quick_room, json.dumps({"cells": [cell("import torch")]}).encode()
+    work = {"a/toy.ipynb": room.good} | {f"lessons/{n}.ipynb": lesson for n in range(13)}
+    work |= {f"venv/{n}.py": b"" for n in range(30)} | {f"lib/site-packages/{n}.ipynb": lesson for n in range(30)}
+    files = {f"folder/{name}": data for name, data in work.items()} | {"zipped.zip": packed(work), "script.py": b""}
+    assert room.grade(room.hand_in(files)) == {"folder": FULL, "zipped": FULL}
+    assert room.runs == 2 and "script.py" in capsys.readouterr().err
 
 
 def test_a_course_folder_of_format_1_opens_whole(tmp_path, monkeypatch):

@@ -52,21 +52,24 @@ def test_each_way_to_fail_has_its_status_and_costs_only_its_own_points(room, tmp
     assert not is_running(int((tmp_path / "pid").read_text()))
 
 
-def test_a_submissions_time_bounds_all_its_cells_and_a_longer_one_runs_it_again(room, tmp_path):
+def test_checks_that_hang_leave_time_for_the_last_and_only_looser_limits_run_them_again(room, tmp_path):
     import threading
 
     from kernelbook._course.ledger import Ledger
     from kernelbook._course.master import Cell
-    from kernelbook._course.runner import run
+    from kernelbook._course.runner import Outcome, _allowance, run
     from kernelbook._course.watchdog import Limits
 
     limits, ledger = Limits(1, 999, 999), Ledger(tmp_path)
-    outcomes = run(
-        [Cell("while True: print(1)", "endless"), *[Cell("pass", "later", 1)] * 2], {}, limits, threading.Event()
-    )
-    assert [(outcome.status, outcome.score) for outcome in outcomes] == [("timed_out", 0)] * 3
+    cells = [Cell("while True: print(1)", "endless"), *[Cell("pass", "later", 1)] * 9]
+    outcomes = run(cells, {}, limits, threading.Event())
+    assert [(outcome.status, outcome.score) for outcome in outcomes] == [("timed_out", 0)] * 10
     ledger.save_outcomes("run", limits, outcomes)
-    assert (ledger.outcomes("run", limits), ledger.outcomes("run", Limits(2, 999, 999))) == (outcomes, None)
+    assert [ledger.outcomes("run", Limits(n, 999, 999)) for n in (0.5, 1, 2)] == [outcomes, outcomes, None]
+
+    end, limits = time.monotonic() + 2000, Limits(2000, 600, 999)
+    shares = [_allowance(cells, 1, [Outcome(first)], end, limits) for first in ("correct", "timed_out")]
+    assert shares == pytest.approx([600, 200], rel=0.1)
 
 
 def test_an_interrupted_grading_leaves_no_kernel_and_goes_on_where_it_stopped(room, tmp_path):

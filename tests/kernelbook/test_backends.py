@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import kernelbook as kb
 from kernelbook import _plugins
@@ -115,6 +116,18 @@ def test_an_additive_mask_is_converted_or_refused_and_so_are_other_options():
     torch.testing.assert_close(out, kb.attention(q, k, v, mask=mask), rtol=0, atol=0.02)
     with kb.backend("boolean"), pytest.raises(kb.Unsupported, match="takes boolean masks"):
         kb.attention(q, k, v, mask=mask)
+
+
+@pytest.mark.parametrize("name", ["additive", "sim"])
+def test_a_checkpointed_forward_is_run_again_on_its_back_end(name):
+    x, y = (random_qkv(1, 1, 1, 3, 3, 8, torch.float32)[0].requires_grad_() for _ in "xy")
+    with kb.backend(name):
+        kb.attention(y, y, y).sum().backward()
+        out = checkpoint(kb.attention, x, x, x, use_reentrant=False, context_fn=kb.backends.checkpoint_contexts)
+    for _ in range(2):
+        assert torch.equal(torch.autograd.grad(out.sum(), x, retain_graph=True)[0], y.grad)
+    kb.attention(x, x, x)
+    assert kb.last_rung().backend == "reference"
 
 
 def test_other_ops_other_threads_and_inner_blocks_are_left_alone():

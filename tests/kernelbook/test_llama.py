@@ -111,10 +111,11 @@ def test_a_padded_batch_generates_and_stops_as_in_transformers(models):
     assert got.shape == expected.shape and torch.equal(got[expected != 0], expected[expected != 0])
     assert set(got[:, -1].tolist()) <= set(stop)
     assert torch.equal(ours.generate(ids, 0), ids)
+    assert ours.generate(ids[:1], 12, stop_tokens=stop[0])[0, -1] == stop[0]
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lengths", [(70,), (70, 33, 1)])
+@pytest.mark.parametrize("lengths", [(100,), (70, 33, 1)])
 @torch.no_grad()
 def test_replayed_steps_choose_the_best_tokens_and_hooks_are_still_called(lengths, tmp_path):
     (ours, theirs), (ids, mask) = pair(tmp_path), left_padded(*lengths)
@@ -149,6 +150,12 @@ def test_perplexity_scores_every_token_but_the_first_once(tmp_path):
     windows = ids[:, :600], ids[:, 599:]
     loss = sum(theirs(w, labels=w).loss.item() * (w.shape[1] - 1) for w in windows) / 699
     assert ours.perplexity(ids) == ours.perplexity(ids[0]) == pytest.approx(math.exp(loss), rel=1e-5)
+
+
+def test_perplexity_under_dynamic_scaling_is_that_of_one_pass(tmp_path):
+    ours, theirs = pair(tmp_path, max_position_embeddings=200, rope_parameters={"rope_type": "dynamic", "factor": 4.0})
+    ids, _ = left_padded(700)
+    assert ours.perplexity(ids, context=700) == pytest.approx(theirs(ids, labels=ids).loss.exp().item(), rel=1e-4)
 
 
 def test_a_bfloat16_model_keeps_its_phases_in_float32():
