@@ -68,7 +68,7 @@ def capture(
     if isinstance(example_inputs, Mapping):
         example_inputs, example_kwargs = (), {**example_inputs, **(example_kwargs or {})}
     args = tuple(example_inputs) if isinstance(example_inputs, tuple | list) else (example_inputs,)
-    hot = _HotOps(_attention.attention_instruction, _fused.fused_instruction)
+    hot = _HotOps(_attention.attention_instruction, _fused.launches, _fused.fused_instruction)
     vm = VM(module, (args, dict(example_kwargs or {})), hot, _backend_in_use, names, max_captures)
     vm.recapture, vm.replay = recapture, replay
     return vm

@@ -13,11 +13,18 @@ _LADDER = Ladder(("fused",), lambda name, case, machine: None, ("unfused",))
 _MAX_PLANS = 1024
 
 
-def fused_instruction(chain: Chain, device: torch.device, spare: int | None) -> Callable[..., Tensor] | None:
-    """None where the back end in use has no kernels. The result may overwrite input number `spare`."""
-    choice = _LADDER.choose(Choice(wanted().backend, None), device, None)  # a pinned rung is meant for other ops
-    if choice.backend == "reference":
-        return None
+def _choice(device: torch.device) -> Choice:
+    return _LADDER.choose(Choice(wanted().backend, None), device, None)  # a pinned rung is meant for other ops
+
+
+def launches(device: torch.device) -> bool:
+    """Whether the back end in use runs kernels on this device."""
+    return _choice(device).backend != "reference"
+
+
+def fused_instruction(chain: Chain, device: torch.device, spare: int | None) -> Callable[..., Tensor]:
+    """The result may overwrite input number `spare`."""
+    choice = _choice(device)
     plans: dict[Hashable, Callable[..., Tensor]] = {}
 
     def fused(*inputs: Tensor) -> Tensor:

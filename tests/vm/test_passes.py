@@ -7,7 +7,7 @@ from torch import nn
 
 import kernelbook as kb
 from kernelbook.refimpl.vm import bindings
-from tests.vm.helpers import agree, captured, ops, with_statistics
+from tests.vm.helpers import Block, agree, captured, ops, with_statistics
 
 X = torch.randn(3, 4, generator=torch.Generator().manual_seed(0))
 
@@ -129,6 +129,24 @@ def test_batch_norm(conv, norm, shape, folds):
     model = with_statistics(nn.Sequential(conv, norm)).double()
     vm = captured(model, torch.randn(shape).double())
     assert ("batch_norm" not in ops(vm)) == folds
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps"), [(torch.float32, "mul add add relu"), (torch.float16, "mul add cast add relu")]
+)
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_where_kernels_run_the_norm_joins_the_bias_and_the_weights_are_not_copied(dtype, steps, layout):
+    torch.manual_seed(0)
+    model = Block(8).to(dtype, memory_format=layout)
+    x, other = (torch.randn(n, 8, n + 3, 4).to(dtype, memory_format=layout) for n in (2, 3))
+    with kb.backend("sim"), torch.no_grad():
+        vm = kb.vm.capture(model, x)
+        vm(x), model.norm.running_var.data.mul_(3)
+        found, eager = vm(other), model(other)
+        exact = model.double()(other.double())
+    assert (found - exact).norm() <= 2 * (eager - exact).norm()
+    assert (found.stride(), found.dtype) == (eager.stride(), dtype)
+    assert (ops(vm), vm.folded_bytes, vm.captures) == (["conv2d", f"fused[{steps}]"], 2 * 8 * 4, 1)
 
 
 def test_a_convolution_that_is_read_twice_or_shared_keeps_its_own_weights():

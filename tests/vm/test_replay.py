@@ -44,7 +44,15 @@ def test_each_shape_has_one_graph_and_results_outlive_later_calls(replays):
     with torch.no_grad():
         torch.testing.assert_close([vm(x) for x in inputs], [model(x) for x in inputs])
     assert (len(replays), len(set(replays)), vm.captures) == (6, 3, 1)
-    assert ops(vm) == ["conv2d", "fused[add add relu]"]
+    assert ops(vm) == ["conv2d", "fused[mul add add relu]"]
+
+
+@gpu
+def test_a_convolution_s_bias_joins_the_chain_after_it():
+    model = nn.Sequential(nn.Conv2d(4, 6, 3), nn.SiLU()).cuda()
+    vm = kb.vm.capture(model, images(2))
+    agree(vm, model, images(3, 11))
+    assert ops(vm) == ["conv2d", "fused[add silu]"]
 
 
 @gpu
@@ -66,7 +74,7 @@ def test_a_replay_follows_weights_and_buffers(replays):
         agree(vm, twin, images(2))
         torch.testing.assert_close(model.state_dict(), twin.state_dict())
     for each in (model, twin):
-        each.conv.weight.data.mul_(2)
+        each.norm.weight.data.mul_(2)
     agree(vm, twin, images(2))
     assert (len(set(replays)), vm.captures) == (2, 2)
 
@@ -129,7 +137,7 @@ def test_what_a_graph_cannot_do_is_interpreted(function, reason, replays):
 def test_a_replay_that_was_started_before_a_change_was_seen_is_thrown_away(replays):
     model = nn.Sequential(Block(), nn.LeakyReLU(0.1), nn.Conv2d(4, 4, 1), nn.LeakyReLU(0.1)).cuda().eval()
     vm = kb.vm.capture(model, images(2), replay=True)
-    for change in (list, list, lambda: setattr(model[3], "negative_slope", 0.5), model[0].conv.weight.data.neg_):
+    for change in (list, list, lambda: setattr(model[3], "negative_slope", 0.5), model[0].norm.weight.data.neg_):
         change()
         agree(vm, model, images(2))
     assert (len(replays), vm.captures) == (4, 2)

@@ -22,8 +22,8 @@ def fused_step(model, x):
 
 
 WRITES = {
-    "in place": lambda model, x: model.conv.weight.detach().mul_(2),
-    "through .data, which no version counts": lambda model, x: model.conv.weight.data.mul_(2),
+    "in place": lambda model, x: model.conv.bias.detach().mul_(2),
+    "through .data, which no version counts": lambda model, x: model.norm.weight.data.mul_(2),
     "a state dict": lambda model, x: model.load_state_dict(Block().state_dict()),
     "a fused optimizer": fused_step,
     "many tensors at once": lambda model, x: torch._foreach_mul_([w.detach() for w in model.parameters()], 0.5),

@@ -1,9 +1,10 @@
 """Passes: each edits a graph in place, and leaves its results the same but for rounding."""
 
 import difflib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import torch
 from torch import fx
 
 from ..listing import listing
@@ -19,9 +20,10 @@ PASSES = ("dead_code", "common_subexpressions", "constant_folding", "batch_norm"
 
 
 class HotOps(NamedTuple):
-    """The fast ops that passes put in. With no launcher for its device, a fused op runs its parts in turn."""
+    """The fast ops that passes put in. On a device where it `launches` nothing, a fused op runs its parts in turn."""
 
     attention: Callable[[], Callable[..., object]]  # makes the function for one instruction
+    launches: Callable[[torch.device], bool]
     launcher: Launcher
 
 
@@ -38,15 +40,15 @@ class Change(NamedTuple):
         return "\n".join([f"{self.name}:", *edits]) if edits else f"{self.name}: no change"
 
 
-def apply(graph: fx.Graph, names: Iterable[str], hot: HotOps) -> list[Change]:
+def apply(graph: fx.Graph, names: Collection[str], hot: HotOps) -> list[Change]:
     """Run the named passes, always in the order of `PASSES`."""
     passes: dict[str, Callable[[fx.Graph], None]] = {
         "dead_code": remove_dead_code,
         "common_subexpressions": merge_common_subexpressions,
         "constant_folding": fold_constants,
-        "batch_norm": fold_batch_norm,
+        "batch_norm": lambda graph: fold_batch_norm(graph, lambda device: "fusion" in names and hot.launches(device)),
         "attention": lambda graph: route_attention(graph, hot.attention),
-        "fusion": lambda graph: fuse_elementwise(graph, hot.launcher),
+        "fusion": lambda graph: fuse_elementwise(graph, hot.launches, hot.launcher),
     }
     changes, text = [], listing(graph, frees=False)
     for name in sorted(set(names), key=PASSES.index):

@@ -51,8 +51,8 @@ class Chain:
         return self.program(*inputs)[0]
 
 
-# Takes a chain, its device, and which input the result may overwrite. Returns what runs it as one kernel, or None.
-Launcher = Callable[[Chain, torch.device, int | None], Callable[..., Tensor] | None]
+# Takes a chain, its device, and which input the result may overwrite. Returns what runs it as one kernel.
+Launcher = Callable[[Chain, torch.device, int | None], Callable[..., Tensor]]
 
 
 def elementwise(node: fx.Node) -> tuple[Any, ...] | None:

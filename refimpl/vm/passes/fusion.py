@@ -9,6 +9,7 @@
 The four kernels read five tensors and write four. The fused one reads two and writes one.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ from .constant_folding import is_frozen
 _MAX_STEPS, _MAX_INPUTS = 32, 12  # longer chains are cut, or registers and compile time would run out
 
 
-def fuse_elementwise(graph: fx.Graph, launcher: Launcher) -> None:
+def fuse_elementwise(graph: fx.Graph, launches: Callable[[torch.device], bool], launcher: Launcher) -> None:
     """From the end, so that each chain grows back from its result."""
     _expose_biases(graph)
     effects, writers = Effects(graph), [node for node in graph.nodes if written(node)]
@@ -34,7 +35,7 @@ def fuse_elementwise(graph: fx.Graph, launcher: Launcher) -> None:
             chains.append(members)
             taken.update(members)
     for members in chains:
-        _fuse(members, launcher)
+        _fuse(members, launcher if launches(members[-1].meta["val"].device) else None)
 
 
 def _grow(last: fx.Node, effects: Effects, writers: list[fx.Node]) -> list[fx.Node]:
@@ -68,13 +69,13 @@ def _inputs(members: list[fx.Node]) -> list[fx.Node]:
     return [x for x in dict.fromkeys(x for node in members for x in node.all_input_nodes) if x not in members]
 
 
-def _fuse(members: list[fx.Node], launcher: Launcher) -> None:
+def _fuse(members: list[fx.Node], launcher: Launcher | None) -> None:
     last, inputs = members[-1], _inputs(members)
     chain, result = Chain(members, inputs), last.meta["val"]
     spare = (i for i, x in enumerate(inputs) if _is_private(x, members) and _layout(x.meta["val"]) == _layout(result))
     overwritten = next(spare, None)
-    if kernel := launcher(chain, result.device, overwritten):
-        node = insert(last, kernel, inputs, shares=[overwritten], launches=True)
+    if launcher:
+        node = insert(last, launcher(chain, result.device, overwritten), inputs, shares=[overwritten], launches=True)
     else:
         node = insert(last, chain.unfused, inputs, unfused=chain.program.graph)
         if all(written(member) and member.args[0] in (inputs[0], *members) for member in members):
