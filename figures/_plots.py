@@ -1,5 +1,6 @@
 """Plain plots: curves, and pictures side by side."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
@@ -11,6 +12,7 @@ from numpy.typing import ArrayLike
 from ._picture import GREY, SERIES, Picture, literal, tidy
 
 _Curve = tuple[Sequence[float], Sequence[float]]
+_RAISED = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
 def curves(
@@ -19,7 +21,7 @@ def curves(
     """Each series is its x and its y values, on logarithmic axes. `guides`, from a formula, are dotted."""
     figure = Picture(f"{y} against {x}", height=3.8)
     axes = figure.subplots()
-    looks = zip(cycle(SERIES), cycle("o^sDP<"), cycle([9, 5]))  # sizes alternate, so that equal curves both show
+    looks = zip(cycle(SERIES), cycle("o^vDP<"), cycle([9, 5]))  # sizes alternate, so that equal curves both show
     for (name, (xs, ys)), (colour, marker, size) in zip(series.items(), looks, strict=False):
         axes.plot(xs, ys, color=colour, marker=marker, markersize=size, markerfacecolor="none", label=literal(name))
     for (name, (xs, ys)), dashes in zip((guides or {}).items(), cycle([(1, 2), (4, 2, 1, 2)])):
@@ -34,11 +36,16 @@ def curves(
 
 
 def _plain_ticks(axis: Axis) -> None:
-    """Numbers as on a roofline. Matplotlib's own labels are typeset as mathematics, which is slow."""
+    """Numbers in plain text. Matplotlib's own labels are typeset as mathematics, which is slow."""
     low, high = axis.get_view_interval()
     axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}"))
+    short = high / low < 300 or 1e-5 < low < high < 1e6
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,g}" if short else _power_of_ten(value)))
     axis.set_minor_locator(NullLocator())
+
+
+def _power_of_ten(value: float) -> str:
+    return "10" + str(round(math.log10(value))).translate(_RAISED)
 
 
 def pictures(panels: Mapping[str, ArrayLike]) -> Figure:

@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element, tostring
 from latex2mathml.converter import convert_to_element
 
 _FUNCTIONS = {"sin", "cos", "tan", "tanh", "exp", "log", "ln", "max", "min", "gcd"}
-_BRACKETS = set("⌊⌋⌈⌉⟨⟩")
+_BRACKETS = set("()⌊⌋⌈⌉⟨⟩")
 _SCRIPTED = {"msub", "msup", "msubsup"}
 _ROWS = {"mrow", "mtd", "mstyle", "msqrt"}
 _THIN = "0.17em"
@@ -34,8 +34,10 @@ def _mend_symbol(element: Element) -> None:
     """Where the converter's choice of element makes a browser depart from TeX."""
     if element.text in _FUNCTIONS and element.tag == "mo" and not element.attrib:
         element.tag = "mi"
-    elif element.text in _BRACKETS and element.tag == "mi":
+    elif element.text in _BRACKETS and element.tag in ("mi", "mo") and not element.attrib:
         element.tag, element.attrib = "mo", {"stretchy": "false"}
+    elif element.tag == "msup" and html.unescape(element[1].text or "") == "′":  # a font's prime is raised already
+        element.tag = "mrow"
     elif element.text in ("/", "|", "⊤") and element.tag == "mo":
         element.attrib |= {"lspace": "0", "rspace": "0"}
 

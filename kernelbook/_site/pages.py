@@ -30,15 +30,15 @@ _PAGE = """<!DOCTYPE html>
 </html>
 """
 _WELCOME = """<h1>Kernelbook</h1>
-<p>A course on how machine-learning operators really run, from the equation to a fast GPU kernel. These pages show each
-lesson as it was saved. To run the cells and move the sliders, install Kernelbook and run <code>kernelbook lab</code>.
-</p>
+<p>These pages show each lesson as it was saved. To run the cells and move the sliders, install Kernelbook and run
+<code>kernelbook lab</code>. Lesson 0 maps the routes through the book.</p>
 """
 
 
 def site(lessons: Sequence[Lesson]) -> dict[str, bytes]:
     """Each file's content, by its name."""
-    pages, pictures = {}, {}
+    pages: dict[str, str] = {}
+    pictures: dict[str, bytes] = {}
     for before, lesson, after in zip([None, *lessons[:-1]], lessons, [*lessons[1:], None], strict=True):
         cells = Cells(lesson)
         content = "".join([cells.parts[0], _sections(cells.sections), *cells.parts[1:]])
