@@ -31,8 +31,9 @@ def draft(d: Tensor) -> Tensor:
     n = len(d)
     i, j = torch.triu_indices(n - 1, n - 1, 1, device=d.device)
     total = torch.zeros(n - 1, n - 1, dtype=d.dtype, device=d.device)
+    places = torch.arange(n - 1, device=d.device)
     for k in range(n):
-        others = torch.tensor([vertex for vertex in range(n) if vertex != k], device=d.device)
+        others = places + (places >= k)
         smaller = d[others[:, None], others]
         upper = total.new_zeros(n - 1, n - 1)
         upper[i, j] = smaller[i, j]

@@ -13,7 +13,7 @@ from ._watch import Event, LinkLost, blamed, collect
 
 _Queues = list[list["queue.SimpleQueue[Message | None]"]]  # [receiver][sender]
 _LARGE = 2**18  # bytes in a message. The ops around such a one are long enough to gain from running side by side.
-_PATIENCE = 0.05  # seconds
+_PATIENCE = 0.2  # seconds
 
 
 class _Wire:

@@ -3,10 +3,10 @@
 import functools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from .link import Link
 
@@ -26,13 +26,7 @@ class Tally:
     exchanges: list[tuple[int, int]] = field(default_factory=list)  # indices into `Link.depths`: before and after
 
 
-class Mark(NamedTuple):
-    """The clock and a link's counters."""
-
-    seconds: float
-    bytes_sent: int
-    messages: int
-    exchange: int
+Mark = tuple[float, int, int, int]  # the clock, bytes sent, messages, and the number of exchanges
 
 
 class Recorder:
@@ -40,36 +34,42 @@ class Recorder:
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._open: set[str] = set()
+        self.open_levels: set[str] = set()
         self.tallies: dict[tuple[str, Hashable], Tally] = defaultdict(Tally)
 
     def mark(self) -> Mark:
         """The start of a call."""
-        return Mark(time.perf_counter(), self._link.bytes_sent, self._link.messages, len(self._link.depths) - 1)
+        return time.perf_counter(), self._link.bytes_sent, self._link.messages, len(self._link.depths) - 1
 
     def add(self, level: str, name: Hashable, start: Mark) -> None:
         """Count a call that ends now."""
-        tally, end = self.tallies[level, name], self.mark()
+        tally, link, (seconds, sent, messages, exchange) = self.tallies[level, name], self._link, start
         tally.calls += 1
-        tally.seconds += end.seconds - start.seconds
-        if end.exchange > start.exchange:
-            tally.bytes_sent += end.bytes_sent - start.bytes_sent
-            tally.messages += end.messages - start.messages
-            tally.exchanges.append((start.exchange, end.exchange))
+        tally.seconds += time.perf_counter() - seconds
+        if len(link.depths) - 1 > exchange:
+            tally.bytes_sent += link.bytes_sent - sent
+            tally.messages += link.messages - messages
+            tally.exchanges.append((exchange, len(link.depths) - 1))
 
-    @contextmanager
-    def span(self, level: str, name: str) -> Iterator[None]:
+    def span(self, level: str, name: str) -> AbstractContextManager[None]:
         """Count what happens inside as one call."""
-        if level in self._open:
-            yield
-            return
-        self._open.add(level)
-        start = self.mark()
-        try:
-            yield
-        finally:
-            self._open.remove(level)
-            self.add(level, name, start)
+        return nullcontext() if level in self.open_levels else _Span(self, level, name)
+
+
+@dataclass(slots=True)
+class _Span:
+    recorder: Recorder
+    level: str
+    name: str
+    start: Mark = (0, 0, 0, 0)
+
+    def __enter__(self) -> None:
+        self.recorder.open_levels.add(self.level)
+        self.start = self.recorder.mark()
+
+    def __exit__(self, *error: object) -> None:
+        self.recorder.open_levels.remove(self.level)
+        self.recorder.add(self.level, self.name, self.start)
 
 
 def recorded(level: str) -> Callable[[Function], Function]:

@@ -37,7 +37,9 @@ def describe(func: Any) -> Op:
 def evaluate(func: Any, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The op's result. Whatever it writes to is a secret already."""
     if op.is_view:
-        return _reshape_in_place(func, args, kwargs) if op.in_place else moves.view(func, args[0], args[1:], kwargs)
+        if op.in_place:
+            return _reshape_in_place(func, args, kwargs)
+        return moves.on_each_term(func, args[0], args[1:], kwargs, args[0].facts)
     if op.outs:
         results = func.overloadpacket(*args, **{key: x for key, x in kwargs.items() if key not in op.outs})
         outs = [_assign(kwargs[key], result) for key, result in zip(op.outs, tree_leaves(results), strict=True)]

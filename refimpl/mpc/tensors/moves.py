@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..recorder import FIXED
-from .operands import infinities, is_secret, shares_of
+from .operands import infinities, shares_of
 from .secret import Facts, Secret, session
 
 _VIEWS = """alias as_strided detach diagonal expand lift_fresh permute select slice split split_with_sizes squeeze t
@@ -20,6 +20,7 @@ _COPIES = """block_diag cat clone constant_pad_nd copy diag_embed diagonal_copy 
     pixel_unshuffle repeat roll rot90 scatter select_scatter slice_scatter stack take tril triu zero _unsafe_index"""
 VIEWS, COPIES = frozenset(_VIEWS.split()), frozenset(_COPIES.split())
 CONTROLS = ("index", "indices", "mask")  # the arguments that say where elements go
+_READS = frozenset(("index", "index_select", "gather", "take", "clone"))  # the usual ones with only x for data
 _DATA = ("self", "weight", "tensors", "src", "source", "value", "values")
 
 _PLACES = {  # the op that reads what this one writes, and the argument with the values
@@ -33,18 +34,21 @@ def is_move(name: str, named: dict[str, Any]) -> bool:
     """Whether this call of the op only moves elements, to public places."""
     if name not in COPIES or named.get("accumulate") or "reduce" in named:
         return False
-    return not any(is_secret(x) for key in CONTROLS for x in _listed(named.get(key)))
+    return not any(Secret in map(type, _listed(named[key])) for key in CONTROLS if key in named)
 
 
-def view(func: Any, x: Secret, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The same view of both terms."""
+def on_each_term(func: Any, x: Secret, args: tuple[Any, ...], kwargs: dict[str, Any], facts: Facts) -> Any:
+    """A view of x, or a copy of some of its elements."""
     with session().party.recorder.span(FIXED, "move"):
         own, following = func(x.shares.own, *args, **kwargs), func(x.shares.next, *args, **kwargs)
-        return _secrets(own, following, x.shares, x.dtype, x.facts)
+        return _secrets(own, following, x.shares, x.dtype, facts)
 
 
 def move(func: Any, name: str, named: dict[str, Any], in_place: bool) -> Any:
     """Public data among the arguments becomes shares first."""
+    if name in _READS:
+        x = named.pop("self")
+        return on_each_term(func, x, (), named, Facts(x.facts.infinities))
     data = {key: _listed(named[key]) for key in _DATA if key in named}
     operands = [x for group in data.values() for x in group]
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in data.get("tensors", operands[:1])))
@@ -65,13 +69,13 @@ def move(func: Any, name: str, named: dict[str, Any], in_place: bool) -> Any:
 
 
 def _listed(x: Any) -> list[Any]:
-    return list(x) if isinstance(x, list | tuple) else [x]
+    return list(x) if isinstance(x, (list, tuple)) else [x]
 
 
 def _argument(original: Any, group: list[Any], term: str) -> Any:
     """One term of a list of tensors, of a tensor or of a number, in the same form."""
     terms = [getattr(shares, term) for shares in group]
-    if isinstance(original, list | tuple):
+    if isinstance(original, (list, tuple)):
         return terms
     return terms[0] if isinstance(original, Tensor) else terms[0].item()
 

@@ -98,6 +98,15 @@ def shares_of(x: Operand, dtype: torch.dtype) -> Any:
     return term if is_secret(x) else (Bits if dtype == torch.bool else Shared).of_public(session().party, term)
 
 
+def zero_shares(like: Tensor) -> Any:
+    """`shares_of` zeros, with nothing to encode."""
+    fraction_bits(like.dtype)
+    if like.device != session().device:
+        return shares_of(like, like.dtype)
+    kind, ring = (Bits, torch.bool) if like.dtype == torch.bool else (Shared, torch.int64)
+    return kind(session().party, torch.zeros_like(like, dtype=ring), torch.zeros_like(like, dtype=ring))
+
+
 def infinities(*operands: Operand) -> tuple[int, int]:
     """`Facts.infinities`, for an element that is taken from any of the operands."""
     negative, positive = zip(FINITE, *map(_infinities, operands), strict=True)

@@ -69,7 +69,7 @@ class Secret(Tensor):
         """The same in every party, if they run the same program."""
         return self.facts.serial, self.shares.own.storage_offset()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Secret(shape={tuple(self.shape)}, dtype={self.dtype})"
 
     def __format__(self, spec: str) -> str:

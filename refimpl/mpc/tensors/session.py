@@ -21,7 +21,7 @@ from . import checking
 from .dispatch import Op, describe, evaluate
 from .overrides import OVERRIDES, UNINITIALISED
 from .secret import NO_VALUE, Secret, running
-from .twins import RESHAPERS, Twins
+from .twins import RESHAPERS, SIMPLE, Twins
 
 TINY = 16  # elements. An op on so few spends its time on being an op.
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, os.path.dirname(__file__)))
@@ -64,7 +64,7 @@ class Session(TorchFunctionMode):
         if self.twins and func not in RESHAPERS:
             args, kwargs = self.twins.current(args), {key: self.twins.current(x) for key, x in kwargs.items()}
         tensors = _tensors(*args, *kwargs.values())
-        if not any(isinstance(x, Secret) for x in tensors):
+        if Secret not in map(type, tensors):
             return func(*args, **kwargs).zero_() if func in UNINITIALISED else func(*args, **kwargs)
         return self._call(_name(func), OVERRIDES.get(func, func), args, kwargs, tensors)
 
@@ -158,8 +158,9 @@ class Session(TorchFunctionMode):
 
     def twin(self, x: Tensor) -> Any:
         """x as a secret that can be written to."""
-        if not isinstance(self.twins.current(x), Secret):
-            self._note_operands(self.twins.add(x))
+        if isinstance(x := self.twins.current(x), Secret):
+            return x
+        self._note_operands(self.twins.add(x))
         return self.twins.current(x)
 
     def _writable(self, x: Tensor) -> Any:
@@ -181,12 +182,15 @@ def _leaves(parts: Iterable[Any]) -> list[Any]:
     """Without the nesting of lists and tuples."""
     leaves = []
     for part in parts:
-        leaves += _leaves(part) if isinstance(part, (list, tuple)) else [part]
+        if type(part) not in SIMPLE and isinstance(part, (list, tuple)):
+            leaves += _leaves(part)
+        else:
+            leaves.append(part)
     return leaves
 
 
 def _tensors(*parts: Any) -> list[Tensor]:
-    return [x for x in _leaves(parts) if isinstance(x, Tensor)]
+    return [x for x in _leaves(parts) if type(x) is not int and isinstance(x, Tensor)]
 
 
 def _name(func: Any) -> str:

@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from ..errors import UnsupportedOp
-from .operands import infinities, shares_of
+from .operands import infinities, shares_of, zero_shares
 from .secret import Secret, wrap
+
+SIMPLE = frozenset((int, float, bool, str, type(None), Secret))  # arguments with nothing inside to look at
 
 RESHAPERS = frozenset(
     getattr(Tensor, f"{name}_")
@@ -30,21 +32,24 @@ class Twins:
     def __bool__(self) -> bool:
         return bool(self._by_storage)
 
-    def add(self, x: Tensor) -> Tensor:
-        """Make a twin for all of x's memory, and return the public values that it starts with."""
-        whole = x.detach().as_strided((x.untyped_storage().nbytes() // x.itemsize,), (1,), 0)
-        self._by_storage[x.untyped_storage()] = wrap(shares_of(whole, x.dtype), x.dtype, infinities(whole))
-        return whole
+    def add(self, x: Tensor) -> Tensor | None:
+        """Make a twin for all of x's memory. Returns the public values that it starts with, unless all are 0."""
+        storage = x.untyped_storage()
+        whole = x.as_strided((storage.nbytes() // x.itemsize,), (1,), 0)
+        if whole.any():
+            self._by_storage[storage] = wrap(shares_of(whole, x.dtype), x.dtype, infinities(whole))
+            return whole
+        self._by_storage[storage] = wrap(zero_shares(whole), x.dtype)
+        return None
 
     def current(self, x: Any) -> Any:
         """An argument, with each tensor in it that has a twin replaced."""
-        if isinstance(x, Tensor):
-            return x if isinstance(x, Secret) or x.layout != torch.strided else self._view(x)
-        if isinstance(x, slice):
-            return slice(*self.current((x.start, x.stop, x.step)))
         if isinstance(x, (list, tuple)) and not isinstance(x, torch.Size):
-            return (list if isinstance(x, list) else tuple)(map(self.current, x))
-        return x
+            parts = [part if type(part) in SIMPLE else self.current(part) for part in x]
+            return parts if isinstance(x, list) else tuple(parts)
+        if type(x) is slice:
+            return slice(*self.current((x.start, x.stop, x.step)))
+        return self._view(x) if type(x) is not Secret and isinstance(x, Tensor) and x.layout == torch.strided else x
 
     def _view(self, x: Tensor) -> Tensor:
         if (twin := self._by_storage.get(x.untyped_storage())) is None:
