@@ -25,7 +25,9 @@ class Capture:
 
     def __init__(self, function: Callable[..., Any], call: Call, names: Collection[str], hot: passes.HotOps) -> None:
         self._kind, self._names = call.kind, call.names(function)
-        self.traced, self.guards, self._state, self.nest = trace(function, call)
+        self.traced, self.guards, self._state, self.nest, asked = trace(function, call)
+        places = {id(x): place for place, x in enumerate(call.tensors)}
+        self._flags = [(places.get(id(x), x), x.requires_grad) for x in asked]  # an input by its place, or a weight
         named = [(node.meta["name"], node.meta["weight"]) for node in self.traced.nodes if "weight" in node.meta]
         self.weights = [w for _, w in named]
         self.sharded = any(map(is_sharded, (*call.tensors, *self.weights)))
@@ -39,7 +41,7 @@ class Capture:
         self.program, self.frozen = Program(graph), Frozen(graph)
         effects = Effects(self.traced)
         self.writes_an_input = effects.writes_an_input
-        self._unobserved = not (effects.writes_outside or self.sharded)
+        self._unobserved = not (effects.writes_outside or effects.returns_outside or self.sharded)
         self._launches = any(node.meta.get("launches") for node in graph.nodes)
 
     def run(self, *inputs: Tensor) -> tuple[Any, ...]:
@@ -64,6 +66,9 @@ class Capture:
         """Why this capture does not hold for a call, or None if it does."""
         if reason := self.misfit(call):
             return reason
+        for x, flag in self._flags:
+            if (call.tensors[x] if isinstance(x, int) else x).requires_grad != flag:
+                return "the `requires_grad` of a tensor, which the function reads, has changed"
         place = self._state.change() or self._moved_weight()
         return None if place is None else f"{place or 'the function'} has changed"
 

@@ -1,19 +1,24 @@
 """While a function is traced, what it could do past the tracer is either passed on to it or refused."""
 
 import contextlib
+import itertools
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensor
 
 from .errors import CaptureError
 
 
 @contextlib.contextmanager
 def disguised(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """To the code with these globals, a symbolic size is an `int` and prints as one. No code may seed torch."""
+    """To the code with these globals, a symbolic size is an `int` and prints as one, and a fake tensor is a `Tensor`.
+
+    No code may seed torch.
+    """
     users = {id(namespace): namespace for namespace in namespaces}
     symbolic_repr = torch.SymInt.__repr__
 
@@ -21,22 +26,42 @@ def disguised(namespaces: Iterable[dict[str, Any]]) -> Iterator[None]:
         """`int` adds the guard that the size is what it is."""
         return repr(int(size)) if id(sys._getframe(1).f_globals) in users else symbolic_repr(size)
 
-    patched = [namespace for namespace in users.values() if "isinstance" not in namespace]
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(torch.SymInt, "__repr__", size_repr))
         stack.enter_context(mock.patch.object(torch.random, "default_generator", _ReadOnly(torch.default_generator)))
         if torch.cuda.is_initialized():
             generators = tuple(map(_ReadOnly, torch.cuda.default_generators))
             stack.enter_context(mock.patch.object(torch.cuda, "default_generators", generators))
-        for namespace in patched:
-            namespace["isinstance"] = _isinstance
-            stack.callback(namespace.pop, "isinstance")
+        for namespace, (name, builtin) in itertools.product(users.values(), _BUILTINS.items()):
+            if name not in namespace:
+                namespace[name] = builtin
+                stack.callback(namespace.pop, name)
         yield
 
 
 def _isinstance(x: Any, kinds: Any) -> bool:
-    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x)
-    return isinstance(x, kinds) or isinstance(plain, kinds)
+    return isinstance(x, kinds) or (type(x) in _REAL and issubclass(_REAL[type(x)], kinds))
+
+
+class _Type:
+    """The builtin `type`, as it is called and as it stands in `isinstance`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> type:
+        kind = type(*args, **kwargs)
+        return _REAL.get(kind, kind)
+
+    def __instancecheck__(self, x: Any) -> bool:
+        return isinstance(x, type)
+
+    def __subclasscheck__(self, kind: type) -> bool:
+        return issubclass(kind, type)
+
+    def __getitem__(self, parameter: Any) -> Any:
+        return type[parameter]
+
+
+_REAL: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool, FakeTensor: torch.Tensor}
+_BUILTINS = {"isinstance": _isinstance, "type": _Type()}
 
 
 class _ReadOnly:

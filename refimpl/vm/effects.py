@@ -101,7 +101,11 @@ def is_new(node: fx.Node) -> bool:
     if name == "to":
         return _converts(node)
     composite = node.target.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
-    return name in _ALWAYS_NEW or not (composite or any(result.alias_info for result in node.target._schema.returns))
+    return name in _ALWAYS_NEW or not (composite or _declares_alias(node))
+
+
+def _declares_alias(node: Any) -> bool:
+    return any(result.alias_info for result in node.target._schema.returns)
 
 
 def _converts(cast: fx.Node) -> bool:
@@ -119,7 +123,7 @@ class Effects:
         self._returned = self._union(graph.output_node().all_input_nodes)
         self._written = self._union([target for node in graph.nodes for target in written(node)])
         self.writes_an_input = _INPUTS in self._written
-        self.writes_outside = not all(isinstance(storage, fx.Node) for storage in self._written)  # or to a weight
+        self.writes_outside, self.returns_outside = _is_outside(self._written), _is_outside(self._returned)
 
     def _storages_of(self, node: fx.Node) -> set[Hashable]:
         if node.op == "placeholder":
@@ -129,9 +133,7 @@ class Effects:
             return set()
         if is_new(node):
             return {node}
-        declared = aten_name(node) not in ("", "set_") and any(
-            result.alias_info for result in node.target._schema.returns
-        )  # type: ignore[union-attr]
+        declared = aten_name(node) not in ("", "set_") and _declares_alias(node)
         return {node} | self._union((written(node) or operands(node)[:1]) if declared else operands(node))
 
     def _union(self, nodes: list[fx.Node]) -> set[Hashable]:
@@ -154,7 +156,12 @@ class Effects:
         return is_pure(node) and all(map(self.is_steady, (node, *node.all_input_nodes))) and not self.is_returned(node)
 
 
+def _is_outside(storages: set[Hashable]) -> bool:
+    """Whether any belongs to an input or a weight."""
+    return not all(isinstance(storage, fx.Node) for storage in storages)
+
+
 def _overlap(a: set[Hashable], b: set[Hashable]) -> bool:
     """Whether two sets of storages may have one in common. An input's may be any that the graph did not make."""
     pairs = ((a, b), (b, a))
-    return not a.isdisjoint(b) or any(_INPUTS in x and any(not isinstance(s, fx.Node) for s in y) for x, y in pairs)
+    return not a.isdisjoint(b) or any(_INPUTS in x and _is_outside(y) for x, y in pairs)

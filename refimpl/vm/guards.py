@@ -8,7 +8,7 @@ where every guard is true. A size of 0 or 1 is never a symbol, because it broadc
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import sympy
+import sympy  # type: ignore[import-untyped]
 import torch
 from torch import Tensor
 

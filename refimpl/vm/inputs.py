@@ -3,7 +3,7 @@
 import enum
 import inspect
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -69,6 +69,7 @@ class Call:
     ) -> None:
         self.args, self.kwargs, self.backend = args, kwargs, backend
         flat = not kwargs and all([type(x) is Tensor for x in args])  # the usual case, for which pytree is slow
+        self.leaves: Sequence[Any]
         self.leaves, structure = (args, len(args)) if flat else pytree.tree_flatten((args, kwargs), is_size)
         self.tensors: list[Tensor] = []
         self.devices: list[torch.device] = []

@@ -116,6 +116,9 @@ class Machine:
         """The memory that all captures hold between calls, in tensors computed from the weights."""
         return sum(folded.bytes for folded in {folded for capture in self._cache for folded in capture.frozen.folded})
 
+    def __reduce__(self) -> Any:
+        raise TypeError("a VM cannot be copied or saved: copy or save the module, and capture that")
+
     def __repr__(self) -> str:
         return repr(self.program)
 

@@ -34,9 +34,13 @@ class StandIns(TorchFunctionMode):
     If this is the second trace, such a tensor must have been made by the function itself.
     """
 
-    def __init__(self, weights: list[tuple[str, Tensor]], fakes: list[Tensor], again: bool) -> None:
+    def __init__(
+        self, weights: list[tuple[str, Tensor]], fakes: list[Tensor], again: bool, inputs: dict[int, Tensor]
+    ) -> None:
         super().__init__()
         self.weights, self._again = weights, again
+        self._inputs = inputs  # the real one, by the id of each fake
+        self.asked: list[Tensor] = []  # the real tensors whose `requires_grad` was read
         self.error: Exception | None = None
         self.known = {id(w): fake for (_, w), fake in zip(weights, fakes, strict=True)}
 
@@ -66,6 +70,10 @@ class StandIns(TorchFunctionMode):
     def _call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if func in _REFUSED:
             raise CaptureError(f"the function {_REFUSED[func]}, which cannot be replayed")
+        if func == Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            real = self._inputs.get(id(args[0]), args[0])
+            self.asked += [] if isinstance(real, FakeTensor) else [real]
+            return real.requires_grad
         if kwargs.get("generator") is not None:
             raise CaptureError("the function draws from a torch.Generator of its own: use the default one")
         args, kwargs = pytree.tree_map_only(Tensor, self.fake, (args, kwargs), is_leaf=is_size)

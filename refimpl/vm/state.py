@@ -57,7 +57,8 @@ class State:
                 seen[id(x)] = x
                 queue.extend(self._visit(name, x))
         # In columns, so that a large model's thousands of entries are checked without a Python loop.
-        self._owners, self._keys, self._values = ([entry[i] for entry in self._entries] for i in range(3))
+        columns: list[list[Any]] = [[entry[i] for entry in self._entries] for i in range(3)]
+        self._owners, self._keys, self._values = columns
         self._empty, self._dicts = ([x for x, _, _ in self._whole if bool(x) is filled] for filled in (False, True))
         self._lengths, self._missing = list(map(len, self._dicts)), [_MISSING] * len(self._keys)
 

@@ -41,6 +41,7 @@ class Trace(NamedTuple):
     guards: Guards
     state: State
     nest: Callable[[tuple[Any, ...]], Any]
+    asked: list[Tensor]  # the inputs and weights whose `requires_grad` the function read
 
 
 def trace(function: Callable[..., Any], call: Call) -> Trace:
@@ -96,12 +97,14 @@ class _Traced:
             raise self.error
         graph = tidy(exported, self.names, self.weights)
         offsets = any("as_strided" in str(n.target) or "storage_offset" in str(n.target) for n in graph.nodes)
-        return Trace(graph, Guards(self.measures, self.shape_env, offsets), self.state, self.nest)
+        return Trace(graph, Guards(self.measures, self.shape_env, offsets), self.state, self.nest, self.asked)
 
     def forward(self, inputs: list[Tensor], weights: list[Tensor]) -> list[Any]:
         self.measures = measures_of(inputs, self.names)
         self.shape_env = weights[0].fake_mode.shape_env  # type: ignore[attr-defined]
-        stand_ins = StandIns(self.weights, weights, self.again)
+        stand_ins = StandIns(
+            self.weights, weights, self.again, dict(zip(map(id, inputs), self.call.tensors, strict=True))
+        )
         arguments, drawn = self.call.rebuilt(inputs), _generators()
         leaves, structure = pytree.tree_flatten(arguments, is_size)
         try:
@@ -120,6 +123,7 @@ class _Traced:
                     f"the function changes {place}, and only changes inside a tensor can be replayed, such as "
                     "`total.add_(x)`. If it is filling a cache, call it once before capturing"
                 )
+            self.asked = stand_ins.asked
             flat, self.nest = _flatten(result)
             return [stand_ins.fake(x) if isinstance(x, Tensor) else x for x in flat]
         except Exception as error:  # raised outside, or `export` would print its unfinished graph

@@ -1,6 +1,7 @@
 """A capture is used only where it holds: sizes, strides, dtypes, scalars, modes and Python's own state."""
 
 import collections
+import copy
 import dataclasses
 import functools
 import random
@@ -34,7 +35,12 @@ def test_a_branch_on_a_batch_of_one_is_taken_at_a_batch_of_one():
         lambda x: torch.stack([row * i for i, row in enumerate(x)]),
         lambda x: x * {1: 5, 3: 7}.get(x.shape[0], 9),  # a symbolic size cannot be hashed
         lambda x: (x.squeeze(), x[:4], x.split(2), x.shape, x.numel() // 2, max(x.shape)),
-        lambda x: (x * isinstance(x.shape[0], int), f"{x.shape[1]} columns"),
+        lambda x: (
+            x * isinstance(x.shape[0], int),
+            type(x) is torch.Tensor,
+            type(x.shape[0]) is int,
+            f"{x.shape[1]} columns",
+        ),
         lambda x: x * torch.from_numpy(np.arange(1.0, 2.0)) + torch.Tensor([2]) * np.sqrt(x.shape[0]),
         lambda x: x.reshape(-1).mul_(2),  # a view or a copy, as the strides allow
         lambda x: x.contiguous().add_(1) if x.is_contiguous() else -x,
@@ -246,6 +252,25 @@ def test_closures_partials_and_methods():
     agree(vm, whole, x)
     model.scale = 3
     agree(vm, whole, x)
+
+
+def test_a_function_that_asks_who_requires_gradients():
+    w, x = torch.ones(2, requires_grad=True), torch.ones(2)
+    vm = kb.vm.capture(lambda x: x + 10 * w.requires_grad + 100 * x.requires_grad, x)
+    assert vm(x)[0] == 11
+    assert vm(x.requires_grad_())[0] == 111
+    w.requires_grad_(False)
+    assert vm(x)[0] == 101
+
+
+def test_a_module_may_hold_its_own_vm_but_a_vm_cannot_be_copied():
+    model, x = nn.Linear(2, 2), torch.ones(2, 2)
+    model.fast = kb.vm.capture(model, x)
+    for _ in range(3):
+        agree(model.fast, model, x)
+    assert model.fast.captures == 2  # the module has gained an attribute
+    with pytest.raises(TypeError, match="cannot be copied or saved"):
+        copy.deepcopy(model.fast)
 
 
 def test_threads_may_share_a_vm():

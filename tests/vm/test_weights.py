@@ -49,8 +49,7 @@ def test_a_write_to_a_folded_weight_is_seen_by_every_vm_with_no_new_capture(devi
     model, x = Block().to(device), torch.randn(2, 4, 5, 5, device=device)
     vms = captured(model, x), captured(model, x, passes=["batch_norm"])
     assert all("batch_norm" not in ops(vm) for vm in vms)
-    for name, write in WRITES.items():
-        print(name)
+    for write in WRITES.values():
         write(model, x)
         for vm in vms:
             agree(vm, model, x)
@@ -162,10 +161,13 @@ def test_a_result_never_drops_out_of_a_backward_pass_in_silence():
         kb.vm.capture(torch.relu_, x)(x * 1)
 
 
-def test_a_write_to_an_input_is_one_that_autograd_can_see():
+@pytest.mark.parametrize("function", [lambda x: x.mul_(2), lambda x: x[:2]], ids=["inside", "to a returned view"])
+def test_a_write_to_an_input_is_one_that_autograd_can_see(function):
     w, x = torch.ones(3, requires_grad=True), torch.ones(3)
     loss = (w * x).sum()
-    kb.vm.capture(lambda x: x.mul_(2), x)(x)
+    result = kb.vm.capture(function, x)(x)
+    if result is not x:
+        result.mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 

@@ -131,7 +131,7 @@ class _Lane(Lane[VmResult]):
     def time(self, in_stream: bool) -> None:
         """By the wall clock alone. Once PyTorch's profiler has run, every launch in the process is slower."""
         self.call()
-        start, times = time.perf_counter(), []
+        start, times = time.perf_counter(), list[float]()
         while len(times) < _STREAM and time.perf_counter() - start < _TURN_SECONDS:
             times.append(self._ms(1))
         self.calls.append(statistics.median(times))
