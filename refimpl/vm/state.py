@@ -74,7 +74,7 @@ class State:
             return f"{name or 'the module'} (at {', '.join(map(repr, owner.keys() ^ keys))})"
         for name, read, _, held in self._probes:
             if len(items := read()) != len(held) or not all(map(_same, items, held)):
-                return name
+                return name or "the function's own object"
         return None
 
     def restore(self, only: Callable[[Any, Any], bool] | None = None) -> None:

@@ -11,6 +11,7 @@ import logging
 import operator
 import random
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -31,6 +32,7 @@ from .stand_ins import StandIns, blank
 from .state import State
 from .tidy import tidy
 
+_tracing = threading.RLock()  # the tracer and `disguised` change what the whole process shares
 _COMPUTED = (Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -46,6 +48,11 @@ class Trace(NamedTuple):
 
 def trace(function: Callable[..., Any], call: Call) -> Trace:
     """Raises CaptureError. A function that cannot take symbolic sizes is traced at exactly these."""
+    with _tracing:
+        return _trace(function, call)
+
+
+def _trace(function: Callable[..., Any], call: Call) -> Trace:
     names = call.names(function)
     call.check(names)
     first = {id(x): name for name, x in reversed(list(zip(names, call.leaves, strict=True)))}

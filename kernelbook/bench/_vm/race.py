@@ -132,7 +132,7 @@ class _Lane(Lane[VmResult]):
         """By the wall clock alone. Once PyTorch's profiler has run, every launch in the process is slower."""
         self.call()
         start, times = time.perf_counter(), list[float]()
-        while len(times) < _STREAM and time.perf_counter() - start < _TURN_SECONDS:
+        while not times or (len(times) < _STREAM and time.perf_counter() - start < _TURN_SECONDS):
             times.append(self._ms(1))
         self.calls.append(statistics.median(times))
         self.streams += [self._ms(_STREAM)] if in_stream else []
