@@ -23,7 +23,7 @@ def pytest_runtest_setup(item):
     for marker, why_not in (("gpu", why_no_gpu), ("numba", why_no_compiler)):
         if item.get_closest_marker(marker) and (reason := why_not()):
             pytest.skip(reason)
-    if item.get_closest_marker("numba"):
+    if item.get_closest_marker("numba") or item.get_closest_marker("gpu"):
         remember_llvmlites_answers()
 
 

@@ -7,8 +7,10 @@ from ._environment import Environment
 from ._grading.result import GradingResult
 from ._llama.result import LlamaLoss, LlamaResult
 from ._matmul.result import MatmulResult
+from ._mpc.result import MpcResult
 from ._results import read_results
 from ._rope.result import RopeResult
+from ._vm.result import VmResult
 
 __all__ = [
     "AttentionResult",
@@ -19,6 +21,8 @@ __all__ = [
     "LlamaLoss",
     "LlamaResult",
     "MatmulResult",
+    "MpcResult",
     "RopeResult",
+    "VmResult",
     "read_results",
 ]
