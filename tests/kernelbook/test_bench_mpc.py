@@ -5,9 +5,8 @@ import sys
 import pytest
 
 from kernelbook._cli import main
-from kernelbook.bench import read_results
+from kernelbook.bench import MpcResult, read_results
 from kernelbook.bench._mpc import command, kernels, programs
-from kernelbook.bench._mpc.result import MpcResult
 
 
 def bench(tmp_path, *options):
