@@ -118,7 +118,7 @@ def test_a_padded_batch_generates_and_stops_as_in_transformers(models):
 @pytest.mark.parametrize("lengths", [(100,), (70, 33, 1)])
 @torch.no_grad()
 def test_replayed_steps_choose_the_best_tokens_and_hooks_are_still_called(lengths, tmp_path):
-    (ours, theirs), (ids, mask) = pair(tmp_path), left_padded(*lengths)
+    (ours, theirs), (ids, mask) = pair(tmp_path, max_position_embeddings=256), left_padded(*lengths)
     calls = []
     ours.to("cuda", torch.float16).norm.ops = ours.norm.ops._replace(
         rms_norm=lambda *args: calls.append(1) or kb.rms_norm(*args)
