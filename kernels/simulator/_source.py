@@ -89,6 +89,12 @@ class FromSource(Lowering):
             self.assign(target)
         self.assign(node.targets[-1])
 
+    def on_NamedExpr(self, node: ast.NamedExpr) -> None:
+        self.target = node.target.id
+        self.visit(node.value)
+        self.emit("duplicate", 1)
+        self.assign(node.target)
+
     def on_AnnAssign(self, node: ast.AnnAssign) -> None:
         if node.value:
             self.on_Assign(ast.Assign([node.target], node.value, lineno=node.lineno))

@@ -265,3 +265,12 @@ def test_numbas_own_names_and_random_numbers():
         normal = math.sqrt(-2 * math.log(draws[1])) * math.cos(2 * math.pi * draws[2])
         np.testing.assert_allclose(out[t], [draws[0], normal], rtol=1e-5)
         assert states[t].tolist() == (s0, s1)
+
+
+def test_an_assignment_inside_an_expression(launch):
+    def kernel(out):
+        if (i := cuda.grid(1)) < len(out) and (twice := 2 * i) > 4:
+            out[i] = twice
+
+    launch(kernel, 1, 8, out := np.zeros(5))
+    assert out.tolist() == [0, 0, 0, 6, 8]
