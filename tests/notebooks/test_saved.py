@@ -58,3 +58,12 @@ def test_its_links_lead_somewhere_and_the_map_leads_to_it(lesson):
     assert all((lesson.parent / target).is_file() for target in re.findall(r"\]\((\w+\.ipynb)\)", prose(lesson)))
     start = _lessons.find()[0]
     assert lesson == start or f"]({lesson.name})" in prose(start)
+
+
+def test_its_first_cell_says_how_to_install_on_a_hosted_notebook(lesson):
+    assert 'run `%pip install "kernelbook @ git+URL"` with the URL of the repository' in cells(lesson)[0]["source"]
+
+
+def test_its_last_line_leads_to_the_next_lesson(lesson):
+    following = [other.name for other in _lessons.find() if other.name > lesson.name]
+    assert re.findall(r"^Next: \[.*?\]\((.*?)\)", prose(lesson).splitlines()[-1]) == following[:1]
