@@ -33,7 +33,8 @@ def resolve(node: fx.Node) -> Callable[..., Any]:
     """The function to call with the node's arguments."""
     first = node.args[0] if node.args else None
     on_tensors = isinstance(first, list) or (isinstance(first, fx.Node) and isinstance(first.meta["val"], Tensor))
-    function: Any = _BINDINGS.get(aten_name(node), node.target) if on_tensors else node.target
+    is_bound = on_tensors and "out" not in node.kwargs  # a method takes no `out`
+    function: Any = _BINDINGS.get(aten_name(node), node.target) if is_bound else node.target
     for block in reversed(node.meta.get("autocast", ())):
         function = _under_autocast(function, *block)
     return function
