@@ -77,6 +77,13 @@ def does_nothing(node: fx.Node) -> bool:
     return not _converts(node)
 
 
+def draws(node: fx.Node) -> bool:
+    """Whether it draws random numbers."""
+    if not isinstance(node.target, OpOverload) or torch.Tag.nondeterministic_seeded not in node.target.tags:
+        return False
+    return not (does_nothing(node) or arguments(node).get("dropout_p") == 0)
+
+
 def is_pure(node: fx.Node) -> bool:
     """Whether the result follows from the operands, and is all that the op is for."""
     if node.op != "call_function":
@@ -85,9 +92,7 @@ def is_pure(node: fx.Node) -> bool:
         return True  # arithmetic on sizes, or an op that a pass has made
     if node.target.namespace != "aten" or not node.target._schema.returns or written(node):
         return False  # someone else's op, an assertion, or a write
-    if torch.Tag.nondeterministic_seeded in node.target.tags:  # even an unused draw moves the generator on
-        return does_nothing(node) or arguments(node).get("dropout_p") == 0
-    return True
+    return not draws(node)  # even an unused draw moves the generator on
 
 
 def is_new(node: fx.Node) -> bool:

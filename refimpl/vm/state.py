@@ -6,6 +6,7 @@ that the user's code names. The globals of installed libraries are taken to be f
 """
 
 import collections
+import contextlib
 import functools
 import itertools
 import operator
@@ -20,7 +21,17 @@ from torch import Tensor
 
 from .errors import CaptureError
 from .inputs import PLAIN
-from .objects import cell_contents, generator_state, holds_settings, is_users, names_in
+from .objects import (
+    cell_contents,
+    generator_state,
+    holds_settings,
+    imported_in,
+    is_users,
+    is_users_module,
+    names_in,
+    reader,
+    recomputed,
+)
 
 _MISSING = object()
 _TABLE = 100  # entries
@@ -48,6 +59,9 @@ class State:
         self._probes: list[Probe] = []
         self._entries: list[tuple[dict[Any, Any], Any, Any, str]] = []  # dict, key, value, name
         self._whole: list[tuple[dict[Any, Any], set[Any], str]] = []  # dicts that must gain no key either
+        self._recomputed: list[tuple[dict[str, Any], str]] = []
+        self._caches: list[tuple[str, Any]] = []  # functions under `functools.lru_cache`
+        self.filled: str | None = None  # the name of one that a trace added to
         self._root = function
         hooks = [(f"nn.Module.{name}", getattr(torch.nn.modules.module, f"_global{name}")) for name in _MODULE_HOOKS]
         queue, seen = collections.deque([("", function), *hooks]), {}
@@ -71,7 +85,7 @@ class State:
                     return name
         if any(self._empty) or list(map(len, self._dicts)) != self._lengths:
             owner, keys, name = next(whole for whole in self._whole if len(whole[0]) != len(whole[1]))
-            return f"{name or 'the module'} (at {', '.join(map(repr, owner.keys() ^ keys))})"
+            return f"{name or 'the module'} (at {', '.join(map(repr, set(owner) ^ keys))})"
         for name, read, _, held in self._probes:
             if len(items := read()) != len(held) or not all(map(_same, items, held)):
                 return name or "the function's own object"
@@ -83,7 +97,7 @@ class State:
             if (now := dict.get(owner, key, _MISSING)) is not value and (not only or only(now, value)):
                 owner.pop(key) if value is _MISSING else owner.update({key: value})
         for owner, keys, _ in () if only else self._whole:
-            for key in owner.keys() - keys:
+            for key in set(owner) - keys:
                 del owner[key]
         for _, read, write, held in self._probes:
             changed = [
@@ -92,9 +106,29 @@ class State:
             if write and changed and (not only or all(only(*pair) for pair in changed)):
                 write(held)
 
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """For a trace, which must leave no fake tensor in the places that are not watched.
+
+        A recomputed attribute is taken away, so that its old value cannot be read. A cache can only be emptied whole.
+        """
+        taken = [(owner, key, owner.pop(key)) for owner, key in self._recomputed]
+        misses = [cache.cache_info().misses for _, cache in self._caches]
+        try:
+            yield
+        finally:
+            for owner, key, value in taken:
+                owner[key] = value
+            for (name, cache), before in zip(self._caches, misses, strict=True):
+                if cache.cache_info().misses != before:
+                    cache.cache_clear()
+                    self.filled = name or "the function"
+
     def _visit(self, name: str, x: Any) -> Iterator[tuple[str, Any]]:
         """Watch the places in x, and yield what they hold."""
         dot = f"{name}." if name else ""
+        if isinstance(x, Tensor | dict | list) and (own_attributes := getattr(x, "__dict__", x)) is not x:
+            yield from self._watch(own_attributes, [key for key in own_attributes if key[:1] != "_"], dot.__add__)
         if isinstance(x, Tensor):
             self.tensors.append((name, x))
         elif type(x) is dict and len(x) > _TABLE and {*map(type, x.values())} in ({str}, {int}):
@@ -102,6 +136,7 @@ class State:
             self._probe(name, lambda: [x == table], lambda _: _refill(x, table))
         elif isinstance(x, dict):
             yield from self._watch(x, x, lambda key: f"{name}[{key!r}]", whole=name)
+            self._watch_order(name, x)
         elif isinstance(x, tuple | frozenset):
             yield from ((f"{name}[{i}]", item) for i, item in enumerate(x))
         elif isinstance(x, list | set | collections.deque):
@@ -113,6 +148,14 @@ class State:
             yield from ((name, getattr(x, part, None)) for part in parts)
         elif isinstance(x, FunctionType):
             yield from self._visit_function(x)
+        elif isinstance(x, functools._lru_cache_wrapper):
+            self._caches.append((name, x))
+            yield name, x.__wrapped__
+        elif read := reader(x):
+            yield from self._probe(name, read, None)
+        elif is_users_module(x):  # held as a value, such as `self.config`, so any of its settings may be read
+            settings = [key for key, value in vars(x).items() if not (callable(value) or isinstance(value, ModuleType))]
+            yield from self._watch(vars(x), [key for key in settings if not key.startswith("__")], dot.__add__)
         elif isinstance(x, type) and is_users(x.__module__):
             own = [key for key in vars(x) if not key.startswith(("__", "_abc_")) or key in ("__call__", "__getattr__")]
             for key in own:
@@ -123,7 +166,10 @@ class State:
         elif isinstance(x, torch.jit.ScriptModule):
             raise CaptureError(f"{name or 'the module'} is TorchScript, whose attributes cannot be watched")
         elif isinstance(x, torch.nn.Module):
-            yield from self._watch(vars(x), vars(x).keys() - _UNREAD, dot.__add__, whole=name)
+            self._recomputed += [(vars(x), key) for key in recomputed(x)]
+            yield from self._watch(vars(x), vars(x).keys() - _UNREAD - recomputed(x), dot.__add__, whole=name)
+            if isinstance(x, torch.nn.ModuleDict):
+                self._watch_order(name, x._modules)
             for part in _MODULE_PARTS:
                 yield from self._watch(vars(x)[part], vars(x)[part], dot.__add__, whole=name)
             yield from ((dot + hooks, vars(x)[hooks]) for hooks in _MODULE_HOOKS)
@@ -143,10 +189,18 @@ class State:
             yield f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
             self.namespaces.append(function.__globals__)
             global_names, all_names = names_in(code)
-            for name, value in self._watch(function.__globals__, global_names, str):
-                yield name, value
-                if isinstance(value, ModuleType) and is_users(value.__name__):
-                    yield from self._watch(vars(value), all_names & vars(value).keys(), f"{name}.".__add__)
+            attributes = vars(function)
+            yield from self._watch(attributes, attributes, f"{function.__name__}.".__add__, whole=function.__name__)
+            named = [*self._watch(function.__globals__, global_names, str)]
+            named += [(module.__name__, module) for module in imported_in(function)]
+            modules = set()
+            while named:  # of a module, only what the code names, as in `package.config.SCALE`
+                name, value = named.pop(0)
+                if not is_users_module(value):
+                    yield name, value
+                elif value not in modules:
+                    modules.add(value)
+                    named += self._watch(vars(value), all_names & vars(value).keys(), f"{name}.".__add__)
 
     def _watch(
         self, owner: dict[Any, Any], keys: Iterable[Any], name: Callable[[Any], str], whole: str | None = None
@@ -157,6 +211,11 @@ class State:
         if whole is not None:
             self._whole.append((owner, set(owner), whole))
         return [(path, value) for _, _, value, path in entries]
+
+    def _watch_order(self, name: str, owner: dict[Any, Any]) -> None:
+        if dict.__len__(owner) > 1:  # not what a lazy registry would load
+            keys = list(owner)
+            self._probe(f"the order of {name or 'the module'}", lambda: [list(owner) == keys], None)
 
     def _probe(self, name: str, read: Callable[[], list[Any]], write: Callable[[list[Any]], Any] | None) -> _Children:
         self._probes.append(probe := Probe(name, read, write, read()))

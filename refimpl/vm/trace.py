@@ -24,6 +24,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import _pytree as pytree
 
 from .disguise import disguised
+from .effects import draws
 from .errors import CaptureError, depends_on_data
 from .guards import Guards, Measure, measures_of
 from .inputs import PLAIN, Call, is_size, unknown_type, why_not_traceable
@@ -68,6 +69,11 @@ def _trace(function: Callable[..., Any], call: Call) -> Trace:
                     f"Python reads the values in a tensor{_where(error)}. Control flow that depends on data cannot be "
                     "captured: use torch.where, or capture the parts before and after it"
                 ) from error
+            if "DTensorSpec" in str(error):
+                raise CaptureError(
+                    "the function calls DTensor's own methods, as a module from parallelize_module does: shard the "
+                    "weights with distribute_tensor, and make or redistribute DTensors outside the function"
+                ) from error
             if not symbolic:
                 message = str(error).strip().partition("\n")[0]
                 raise CaptureError(f"tracing failed{_where(error)} with {type(error).__name__}: {message}") from error
@@ -103,6 +109,11 @@ class _Traced:
         if self.error:
             raise self.error
         graph = tidy(exported, self.names, self.weights)
+        if self.state.filled and any(map(draws, graph.nodes)):
+            raise CaptureError(
+                f"the function draws random numbers and fills the cache of {self.state.filled}, which may keep them: "
+                "keep the cached tensor in a buffer, or call the function once before capturing"
+            )
         offsets = any("as_strided" in str(n.target) or "storage_offset" in str(n.target) for n in graph.nodes)
         return Trace(graph, Guards(self.measures, self.shape_env, offsets), self.state, self.nest, self.asked)
 
@@ -115,7 +126,7 @@ class _Traced:
         arguments, drawn = self.call.rebuilt(inputs), _generators()
         leaves, structure = pytree.tree_flatten(arguments, is_size)
         try:
-            with disguised(self.state.namespaces), stand_ins:
+            with self.state.lent(), disguised(self.state.namespaces), stand_ins:
                 result = self.function(*arguments[0], **arguments[1])
             if stand_ins.error:
                 raise stand_ins.error

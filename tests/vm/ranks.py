@@ -3,10 +3,12 @@
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import kernelbook as kb
 
@@ -44,6 +46,8 @@ def main(rank, file):
         sharded[i].weight = nn.Parameter(distribute_tensor(plain[i].weight.detach(), mesh, [placement]))
     with torch.no_grad():
         check("weights", sharded, (WHOLE,), [[(3, 4)], [(9, 4)]], mesh, plain)
+    with pytest.raises(kb.vm.CaptureError, match="parallelize_module"):
+        kb.vm.capture(parallelize_module(nn.Linear(4, 6), mesh, ColwiseParallel()), torch.ones(3, 4))
     dist.destroy_process_group()
 
 
