@@ -127,8 +127,8 @@ class State:
     def _visit(self, name: str, x: Any) -> Iterator[tuple[str, Any]]:
         """Watch the places in x, and yield what they hold."""
         dot = f"{name}." if name else ""
-        if isinstance(x, Tensor | dict | list) and (own_attributes := getattr(x, "__dict__", x)) is not x:
-            yield from self._watch(own_attributes, [key for key in own_attributes if key[:1] != "_"], dot.__add__)
+        if isinstance(x, Tensor | dict | list) and (extra := getattr(x, "__dict__", {})) is not x:
+            yield from self._watch(extra, [key for key in extra if not key.startswith("_")], dot.__add__)
         if isinstance(x, Tensor):
             self.tensors.append((name, x))
         elif type(x) is dict and len(x) > _TABLE and {*map(type, x.values())} in ({str}, {int}):
@@ -189,7 +189,7 @@ class State:
             yield f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
             self.namespaces.append(function.__globals__)
             global_names, all_names = names_in(code)
-            attributes = vars(function)
+            attributes = function.__dict__
             yield from self._watch(attributes, attributes, f"{function.__name__}.".__add__, whole=function.__name__)
             named = [*self._watch(function.__globals__, global_names, str)]
             named += [(module.__name__, module) for module in imported_in(function)]
