@@ -189,7 +189,7 @@ class State:
             yield f"a default of {function.__name__}", (function.__defaults__, function.__kwdefaults__)
             self.namespaces.append(function.__globals__)
             global_names, all_names = names_in(code)
-            attributes: Any = vars(function)
+            attributes = vars(function)
             yield from self._watch(attributes, attributes, f"{function.__name__}.".__add__, whole=function.__name__)
             named = [*self._watch(function.__globals__, global_names, str)]
             named += [(module.__name__, module) for module in imported_in(function)]
@@ -200,7 +200,7 @@ class State:
                     yield name, value
                 elif value not in modules:
                     modules.add(value)
-                    named += self._watch(vars(value), all_names & vars(value).keys(), f"{name}.".__add__)
+                    named += self._watch(vars(value), all_names & vars(value).keys(), f"{name}.".__add__)  # type: ignore[arg-type]
 
     def _watch(
         self, owner: dict[Any, Any], keys: Iterable[Any], name: Callable[[Any], str], whole: str | None = None
