@@ -42,17 +42,20 @@ class Explorer:
 
         label = _LETTER * (1 + max(map(len, self._choices), default=0))
         track = 110 if len(self._choices) > 4 else 200  # many stand three to a row, to keep the figure in view
-        sliders = {
-            name: ipywidgets.SelectionSlider(
+
+        def control(name: str, values: list[Any]) -> Any:
+            shared = {"value": self._start[name], "description": name.replace("_", " ")}
+            if len(values) == 2 and values[0] is False and values[1] is True:
+                return ipywidgets.Checkbox(**shared, indent=False, layout={"width": f"{label + 40}px"})
+            return ipywidgets.SelectionSlider(
+                **shared,
                 options=[(str(value), value) for value in values],
-                value=self._start[name],
-                description=name.replace("_", " "),
                 continuous_update=False,
                 layout={"width": f"{label + track + _READOUT}px"},
                 style={"description_width": f"{label}px"},
             )
-            for name, values in self._choices.items()
-        }
+
+        sliders = {name: control(name, values) for name, values in self._choices.items()}
         image = ipywidgets.Image(
             value=self._png, format="png", layout={"max_width": "100%", "align_self": "flex-start"}
         )
@@ -76,7 +79,8 @@ class Explorer:
 def explore(draw: Callable[..., Figure], /, **choices: Iterable[Any]) -> Explorer:
     """One slider for each keyword, over the values given, above the figure that `draw(**values)` returns.
 
-    A slider starts at the default of `draw`'s parameter, or else at its first value. Make this a cell's last line.
+    A slider starts at the default of `draw`'s parameter, or else at its first value. The values `[False, True]`
+    make a checkbox. Make this a cell's last line.
     """
     return Explorer(draw, {name: list(values) for name, values in choices.items()})
 

@@ -60,6 +60,7 @@ def histograms(panels: Mapping[str, ArrayLike], x: str) -> Figure:
         axes.hist(np.ravel(values), edges.tolist(), color=colour)
         axes.set_title(literal(title), loc="left", fontsize=9.5)
         axes.set_xlabel(literal(x), fontsize=9)
+        axes.locator_params("x", nbins=5)
         tidy(axes)
     grid[0].set_ylabel("elements", fontsize=9)
     return figure

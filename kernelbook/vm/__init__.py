@@ -11,6 +11,7 @@ from ..refimpl.vm.machine import Machine as _Machine
 from ..refimpl.vm.memory import Lifetime, Memory
 from ..refimpl.vm.passes import PASSES, Change
 from ..refimpl.vm.passes import HotOps as _HotOps
+from ..refimpl.vm.passes import checked_passes as _checked_passes
 from . import _attention, _fused
 
 __all__ = ["PASSES", "VM", "CaptureError", "Change", "GuardError", "Lifetime", "Memory", "capture"]
@@ -60,9 +61,7 @@ def capture(
     """
     if not callable(module):
         raise TypeError(f"capture takes a module or a function, got {type(module).__name__}")
-    names = [passes] if isinstance(passes, str) else list(passes)
-    if unknown := [name for name in names if name not in PASSES]:
-        raise ValueError(f"there is no pass {unknown[0]!r}: choose from {', '.join(PASSES)}")
+    names = _checked_passes(passes)
     if type(max_captures) is not int or max_captures < 1:
         raise ValueError(f"max_captures must be a whole number of at least 1, got {max_captures!r}")
     if isinstance(example_inputs, Mapping):

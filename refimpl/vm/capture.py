@@ -1,5 +1,6 @@
 """One capture: a trace, the program made from it, and the test of whether it holds for a call."""
 
+import copy
 import functools
 from collections.abc import Callable, Collection
 from typing import Any
@@ -34,15 +35,24 @@ class Capture:
         # A weight keeps its identity through `module.half()` or `w.data = ...`, so we note what it was a view of.
         self._plain = [(name, w) for name, w in named if not is_sharded(w) and not w.is_meta]
         self._now, self._then = [w for _, w in self._plain], [w.detach() for _, w in self._plain]
+        effects = Effects(self.traced)
+        self.writes_an_input = effects.writes_an_input
+        self._unobserved = not (effects.writes_outside or effects.returns_outside or self.sharded)
+        self._improve(names, hot)
 
+    def _improve(self, names: Collection[str], hot: passes.HotOps) -> None:
         graph = copy_of(self.traced)
         with torch.no_grad():
             self.changes = passes.apply(graph, [x for x in names if not self.sharded or x in _ON_ANY_TENSOR], hot)
         self.program, self.frozen = Program(graph), Frozen(graph)
-        effects = Effects(self.traced)
-        self.writes_an_input = effects.writes_an_input
-        self._unobserved = not (effects.writes_outside or effects.returns_outside or self.sharded)
         self._launches = any(node.meta.get("launches") for node in graph.nodes)
+
+    def with_passes(self, names: Collection[str], hot: passes.HotOps) -> "Capture":
+        """Another program from the same trace."""
+        twin = copy.copy(self)
+        vars(twin).pop("replays", None)
+        twin._improve(names, hot)
+        return twin
 
     def run(self, *inputs: Tensor) -> tuple[Any, ...]:
         """Interpret the program. Gradients must be off."""

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from collections.abc import Callable, Collection, Hashable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from .errors import GuardError
 from .guards import Sizes
 from .inputs import Call
 from .memory import Memory, predict
-from .passes import Change, HotOps
+from .passes import Change, HotOps, checked_passes
 from .program import Program
 
 
@@ -74,6 +74,14 @@ class Machine:
                     warnings.warn(f"{full} because {reason}", stacklevel=3)
             self._cache = [capture, *(c for c in self._cache if c is not capture)][: self._max_captures]
             return capture
+
+    def with_passes(self, passes: Collection[str], /, *args: Any, **kwargs: Any) -> Self:
+        """Another VM for the same function, from this one's trace for a call that is not run. It is quick to make."""
+        names, capture = checked_passes(passes), self._find(Call(args, kwargs, self._backend(), stand_in=self._device))
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), _passes=names, _lock=threading.RLock(), captures=0)
+        twin._cache = [capture.with_passes(names, self._hot)]
+        return twin
 
     def refresh(self) -> None:
         """Fold the weights again. Needed only after a write that PyTorch does not note, as by a kernel of your own."""

@@ -74,3 +74,12 @@ def test_the_garbage_collector_rests_during_a_redraw_and_not_after_even_a_failed
     with pytest.raises(ValueError):
         slider.value = 5
     assert [*collecting, gc.isenabled()] == [True, False, True]
+
+
+def test_false_and_true_make_a_checkbox_and_0_and_1_do_not():
+    need_modules("ipywidgets")
+    explorer = explore(lambda causal, held: diagrams.score_tiles(4, held, causal), causal=[False, True], held=[0, 1])
+    panel, _, image = explorer._widget().children
+    assert [type(control).__name__ for control in panel.children] == ["Checkbox", "SelectionSlider"]
+    panel.children[0].value = True
+    assert image.value == draw()._repr_png_()

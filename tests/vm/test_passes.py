@@ -263,3 +263,15 @@ def test_every_faster_binding_takes_its_op_s_arguments():
 
     vm = captured(function, X, torch.randn(2, 4, 3, 3), passes=())
     assert bindings._BINDINGS.keys() <= set(ops(vm))
+
+
+def test_other_passes_reuse_the_trace_and_follow_the_weights():
+    model = nn.Sequential(nn.Conv1d(3, 2, 1), nn.BatchNorm1d(2), nn.Tanh()).eval()
+    vm = captured(model, x := torch.randn(2, 3, 4))
+    plain = vm.with_passes([], x.to("meta"))
+    folded = plain.with_passes(["batch_norm"], x)
+    assert "batch_norm" in ops(plain) and "batch_norm" not in ops(folded) + ops(vm)
+    model[1].running_var.fill_(9)
+    for each in vm, plain, folded:
+        agree(each, model, torch.randn(5, 3, 7))
+    assert (vm.captures, plain.captures, folded.captures) == (1, 0, 0)

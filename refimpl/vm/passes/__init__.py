@@ -1,7 +1,7 @@
 """Passes: each edits a graph in place, and leaves its results the same but for rounding."""
 
 import difflib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 import torch
@@ -38,6 +38,14 @@ class Change(NamedTuple):
         lines = list(difflib.unified_diff(self.before.splitlines(), self.after.splitlines(), n=0, lineterm=""))
         edits = [f"{line[0]} {line[1:]}" for line in lines[2:] if line[0] != "@"]
         return "\n".join([f"{self.name}:", *edits]) if edits else f"{self.name}: no change"
+
+
+def checked_passes(passes: Iterable[str]) -> list[str]:
+    """The names as a list. Raises ValueError for one that is not in `PASSES`."""
+    names = [passes] if isinstance(passes, str) else list(passes)
+    if unknown := [name for name in names if name not in PASSES]:
+        raise ValueError(f"there is no pass {unknown[0]!r}: choose from {', '.join(PASSES)}")
+    return names
 
 
 def apply(graph: fx.Graph, names: Collection[str], hot: HotOps) -> list[Change]:
