@@ -1,4 +1,4 @@
-"""The manual is true: its examples run, its commands parse, its links lead somewhere, and no public name is left out."""
+"""The manual is true: its examples run, its commands parse, its links work, and no public name is left out."""
 
 import importlib
 import os
