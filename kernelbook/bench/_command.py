@@ -3,7 +3,7 @@
 import argparse
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .._errors import UserError
@@ -13,6 +13,7 @@ from ._results import add_output_arguments, free_name, results_file
 OURS = "kernelbook"  # how the name of each of our implementations begins
 DTYPES = ("float16", "bfloat16", "float32")
 _MAX_ROUNDS = 100
+_REFERENCE_ONLY = "timing the PyTorch reference. This says nothing about the kernels' speed."
 
 
 def add_race_arguments(parser: argparse.ArgumentParser, stem: str) -> None:
@@ -47,12 +48,17 @@ def sizes_in(text: str, form: str, limit: int) -> list[int]:
     return list(map(int, parts))
 
 
+def heading(environment: Environment, dtype: str, without_gpu: str = _REFERENCE_ONLY) -> str:
+    """What is about to be timed, for `run_races`."""
+    machine = f"{environment.card}, torch {environment.torch_version}, {dtype}."
+    return machine if environment.device == "cuda" else f"No GPU: {without_gpu}\n{machine}"
+
+
 def run_races(
     args: argparse.Namespace,
     stem: str,
     kind: type[Any],
-    dtype: str,
-    environment: Environment,
+    opening: str,
     races: Iterable[Sequence[Any]],
     lines: Callable[[Any], Iterable[str]],
 ) -> int:
@@ -60,15 +66,25 @@ def run_races(
     path = args.out or free_name(stem)
     rows: list[Any] = []
     with results_file(path, kind, args.overwrite) as save:
-        if environment.device != "cuda":
-            print("No GPU: timing the PyTorch reference. This says nothing about the kernels' speed.")
-        print(f"{environment.card}, torch {environment.torch_version}, {dtype}. Saving rows to {path}")
+        print(f"{opening} Saving rows to {path}", flush=True)
         for results in races:
             for row in results:
                 save(row)
             print("", *lines(results), sep="\n", flush=True)
             rows += results
     return exit_status(rows)
+
+
+def bandwidth_lines(label: str, rows: Mapping[str, Any], width: int) -> Iterator[str]:
+    """A table of results that are measured against a copy, each under its name."""
+    yield f"{label:<{width}}{'GB/s':>8}{'of a copy':>11}{'GPU, µs':>10}{'whole call, µs':>16}"
+    for name, row in rows.items():
+        if row.bandwidth is None or row.call_ms is None:
+            yield f"{name:<{width}}{row.status}: {row.note}"
+        else:
+            share = f"{row.bandwidth / row.copy_bandwidth:.1%}" if row.copy_bandwidth else "-"
+            on_gpu = "-" if row.gpu_ms is None else f"{1e3 * row.gpu_ms:.1f}"
+            yield f"{name:<{width}}{row.bandwidth:>8.4g}{share:>11}{on_gpu:>10}{1e3 * row.call_ms:>16.1f}"
 
 
 def exit_status(rows: Sequence[Any]) -> int:

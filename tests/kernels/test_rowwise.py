@@ -8,9 +8,9 @@ import torch
 from torch.nn import functional
 
 import kernelbook as kb
-from kernelbook.kernels.launcher import compile_kernel
 from kernelbook.kernels.rowwise import kernels_of
 from tests.attention_parity import assert_parity, on_backends
+from tests.kernels.test_attention_compiles import Compiling
 from tests.llamas import rope_oracle
 
 pytestmark = pytest.mark.usefixtures("poisoned")
@@ -118,14 +118,10 @@ def test_tensors_past_2_to_the_31():
     [((9, 0), torch.bfloat16, 2048), ((7, 5), torch.float16, 64), ((12, 0), torch.float32, 6)],
 )
 def test_the_kernels_compile_and_keep_to_registers(capability, dtype, size):
-    class Compiling:
-        def launch(self, kernel, grid, *args):
-            spills.append(compile_kernel(kernel, kernel.signature(args), capability).spilled_bytes)
-
-    spills, machine, x = [], Compiling(), torch.zeros(1, 1, 2, size, dtype=dtype)
-    machine.capability, positions = capability, torch.zeros(1, 2, dtype=torch.int64)
+    machine, x = Compiling(capability), torch.zeros(1, 1, 2, size, dtype=dtype)
+    positions = torch.zeros(1, 2, dtype=torch.int64)
     kernels_of("rope").forward(machine, x, *kb.rope.tables(2, size), positions, size == 64)
     for op, args in ("rms_norm", (x, x[0, 0, 0], 1e-5)), ("swiglu", (x, x)):
         kernels_of(op).forward(machine, *args)
         kernels_of(op).backward(machine, x, *args)
-    assert spills == [0] * 6
+    assert [kernel.spilled_bytes for kernel in machine.compiled.values()] == [0] * 6

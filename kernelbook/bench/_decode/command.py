@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ...refimpl.attention import Shape
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, run_races
+from .._command import add_dtype_argument, add_race_arguments, bandwidth_lines, check_rounds, heading, run_races
 from .._environment import default_device, describe
 from .._table import positive_integer, read_table
 from .race import race
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     shapes = _read_shapes(args.shapes or _DEFAULT_FILE, device.type) if args.shapes or gpu else [_SMALL]
     dtype, environment = args.dtype or ("float16" if gpu else "float32"), describe(device)
     races = (race(shape, dtype, args.rounds, environment) for shape in shapes)
-    return run_races(args, _STEM, DecodeResult, dtype, environment, races, _lines)
+    return run_races(args, _STEM, DecodeResult, heading(environment, dtype), races, _lines)
 
 
 def _read_shapes(path: Path, device: str) -> list[Shape]:
@@ -50,11 +50,4 @@ def _lines(rows: Sequence[DecodeResult]) -> Iterator[str]:
     """One shape's table."""
     first = rows[0]
     label = f"B={first.batch_size} H={first.nheads}/{first.nheads_k} S={first.cache_len} D={first.head_size}"
-    yield f"{label:<32}{'GB/s':>8}{'of a copy':>11}{'GPU, µs':>10}{'whole call, µs':>16}"
-    for row in rows:
-        if row.bandwidth is None or row.call_ms is None:
-            yield f"{row.implementation:<32}{row.status}: {row.note}"
-        else:
-            share = f"{row.bandwidth / row.copy_bandwidth:.1%}" if row.copy_bandwidth else "-"
-            on_gpu = "-" if row.gpu_ms is None else f"{1e3 * row.gpu_ms:.1f}"
-            yield f"{row.implementation:<32}{row.bandwidth:>8.4g}{share:>11}{on_gpu:>10}{1e3 * row.call_ms:>16.1f}"
+    return bandwidth_lines(label, {row.implementation: row for row in rows}, width=32)

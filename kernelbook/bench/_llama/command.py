@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..._errors import UserError
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, run_races, sizes_in
+from .._command import add_dtype_argument, add_race_arguments, check_rounds, heading, run_races, sizes_in
 from .._environment import default_device, describe
 from .._results import results_file
 from .result import LlamaLoss, LlamaResult
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
             for loss in track.losses if save else ():
                 save(loss)  # type: ignore[misc]
 
-    return run_races(args, _STEM, LlamaResult, dtype, environment, races(), _lines)
+    return run_races(args, _STEM, LlamaResult, heading(environment, dtype), races(), _lines)
 
 
 def _check(args: argparse.Namespace, training: bool, name: str, dtype: str, gpu: bool) -> None:

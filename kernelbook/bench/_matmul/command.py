@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from ..._errors import UserError
 from ...kernels.matmul import RUNGS
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, names_in, run_races
+from .._command import add_dtype_argument, add_race_arguments, check_rounds, heading, names_in, run_races
 from .._environment import default_device, describe
 from .race import race
 from .result import MatmulResult
@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
     rungs = _rungs(names_in(args.rung), gpu)
     dtype, environment = args.dtype or ("float16" if gpu else "float32"), describe(device)
     races = (race(size, dtype, rungs, args.rounds, environment) for size in sizes)
-    return run_races(args, _STEM, MatmulResult, dtype, environment, races, _lines)
+    return run_races(args, _STEM, MatmulResult, heading(environment, dtype), races, _lines)
 
 
 def _size(text: str, gpu: bool) -> tuple[int, int, int]:

@@ -14,9 +14,8 @@ from dataclasses import replace
 import torch
 
 from ..._errors import UserError
-from .._command import OURS, add_race_arguments, check_rounds, exit_status, names_in
+from .._command import OURS, add_race_arguments, check_rounds, names_in, run_races
 from .._environment import default_device, describe
-from .._results import free_name, results_file
 from .result import MpcResult
 
 _STEM = "mpc_results"
@@ -52,19 +51,9 @@ def run(args: argparse.Namespace) -> int:
     gpu = default_device().type == "cuda"
     names = names_in(args.workload) or [name for name in _SIZES if gpu or name != "carry-step"]
     sizes, spu = {name: _size(name, args.size, gpu) for name in names}, _spu_python(args.spu_python)
-    path, rows = args.out or free_name(_STEM), []
-
-    with results_file(path, MpcResult, args.overwrite) as save:
-        print(f"The parties are {args.mode}. Saving rows to {path}")
-        if not spu:
-            print("SPU is not installed here, so it is not raced: see --spu-python.")
-        for name, n in sizes.items():
-            for results in _races(name, n, args.mode, spu, args.rounds):
-                for row in results:
-                    save(row)
-                print("", *_lines(results), sep="\n", flush=True)
-                rows += results
-    return exit_status(rows)
+    no_peer = "" if spu else "SPU is not installed here, so it is not raced: see --spu-python.\n"
+    races = (rows for name, n in sizes.items() for rows in _races(name, n, args.mode, spu, args.rounds))
+    return run_races(args, _STEM, MpcResult, f"{no_peer}The parties are {args.mode}.", races, _lines)
 
 
 def _size(name: str, wanted: int | None, gpu: bool) -> int:

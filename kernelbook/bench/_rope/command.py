@@ -4,7 +4,15 @@ import argparse
 from collections.abc import Iterator, Sequence
 
 from ..._errors import UserError
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, run_races, sizes_in
+from .._command import (
+    add_dtype_argument,
+    add_race_arguments,
+    bandwidth_lines,
+    check_rounds,
+    heading,
+    run_races,
+    sizes_in,
+)
 from .._environment import default_device, describe
 from .race import race
 from .result import RopeResult
@@ -40,18 +48,11 @@ def run(args: argparse.Namespace) -> int:
         for op in dict.fromkeys(args.op or OPS)
     )  # fmt: skip
     races = (race(blank, args.compile, args.rounds) for blank in blanks)
-    return run_races(args, _STEM, RopeResult, dtype, environment, races, _lines)
+    return run_races(args, _STEM, RopeResult, heading(environment, dtype), races, _lines)
 
 
 def _lines(rows: Sequence[RopeResult]) -> Iterator[str]:
     """One op's table."""
     label = "{0.op} {0.batch_size}x{0.nheads}x{0.seq_len}x{0.head_size}".format(rows[0])
-    yield f"{label:<34}{'GB/s':>8}{'of a copy':>11}{'GPU, µs':>10}{'whole call, µs':>16}"
-    for row in rows:
-        name = f"{'backward' if row.backward else 'forward'}, {row.implementation}"
-        if row.bandwidth is None or row.call_ms is None:
-            yield f"{name:<34}{row.status}: {row.note}"
-        else:
-            share = f"{row.bandwidth / row.copy_bandwidth:.1%}" if row.copy_bandwidth else "-"
-            on_gpu = "-" if row.gpu_ms is None else f"{1e3 * row.gpu_ms:.1f}"
-            yield f"{name:<34}{row.bandwidth:>8.4g}{share:>11}{on_gpu:>10}{1e3 * row.call_ms:>16.1f}"
+    named = {f"{'backward' if row.backward else 'forward'}, {row.implementation}": row for row in rows}
+    return bandwidth_lines(label, named, width=34)

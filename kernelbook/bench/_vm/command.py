@@ -5,9 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..._errors import UserError
-from .._command import add_dtype_argument, add_race_arguments, check_rounds, exit_status, names_in
+from .._command import add_dtype_argument, add_race_arguments, check_rounds, heading, names_in, run_races
 from .._environment import default_device, describe
-from .._results import free_name, results_file
 from .models import MODELS, library_of
 from .result import VmResult
 
@@ -37,21 +36,12 @@ def run(args: argparse.Namespace) -> int:
     for name in models:
         library_of(name)
     dtype, environment = args.dtype or ("float16" if gpu else "float32"), describe(device)
-    path, rows = args.out or free_name(_STEM), []
-
-    with results_file(path, VmResult, args.overwrite) as save:
-        if not gpu:
-            print("No GPU: timing smaller models on the CPU, with no kernels of ours and no CUDA graphs.")
-        print(f"{environment.card}, torch {environment.torch_version}, {dtype}. Saving rows to {path}", flush=True)
-        for name in models:
-            sizes = batches or (MODELS[name].gpu_batches if gpu else (2,))
-            for results in race(name, sizes, dtype, args.rounds, environment):
-                for row in results:
-                    save(row)
-                print("", *_lines(results), sep="\n", flush=True)
-                rows += results
-
-    return exit_status(rows)
+    opening = heading(
+        environment, dtype, "timing smaller models on the CPU, with no kernels of ours and no CUDA graphs."
+    )
+    sizes = {name: batches or (MODELS[name].gpu_batches if gpu else (2,)) for name in models}
+    races = (rows for name in models for rows in race(name, sizes[name], dtype, args.rounds, environment))
+    return run_races(args, _STEM, VmResult, opening, races, _lines)
 
 
 def _batch(text: str, gpu: bool) -> int:

@@ -124,9 +124,7 @@ class _Lane(Lane[VmResult]):
         found = self.call()
         share = _error(found, exact) / allowed if math.isfinite(allowed) else math.inf
         found.fill_(math.nan)  # or the next contender could inherit right answers with the memory
-        self.row = replace(self.row, parity=share)
-        if share > 1:
-            self.row = replace(self.row, status="wrong", note=f"it has {share:.3g} times the error allowed")
+        self.judge(share)
 
     def time(self, in_stream: bool) -> None:
         """By the wall clock alone. Once PyTorch's profiler has run, every launch in the process is slower."""
